@@ -20,13 +20,13 @@ from redteam.plugin.discovery import load_attack
 from redteam.plugin.results import Replica
 from redteam.release.checkpoint import open_checkpoint
 from redteam.runner.audit import open_ledger
-from redteam.runner.folder import RunFolder
 from redteam.runner.materials import Supplier
 from redteam.runner.options import Options
 from redteam.runner.profile import load_profile
 from redteam.runner.scorer import Candidate, Scorer
 from redteam.runner.setup import Setup
 from redteam.runner.trials import Trials
+from redteam.store import Store
 
 OUT = Path("benchmarks/out/run")
 
@@ -48,7 +48,7 @@ class Lab:
         start = time.perf_counter()
         outcome = trials.attack(load_attack(name).checked(name, **settings), seed)
         assert isinstance(outcome.result, Replica)
-        candidate = trials.candidate(name, outcome.result, outcome.weights_digest).held()
+        candidate = trials.candidate(name, outcome.result).held()
         return Attempt(outcome.result, candidate, time.perf_counter() - start)
 
     def adr(self, attempt: Attempt) -> float:
@@ -65,7 +65,7 @@ def lab(model: str, data_dir: Path | None = None, **stage: object) -> Iterator[L
         profile.write_text(
             yaml.safe_dump({"name": "lab", "stages": [changed.model_dump(exclude_none=True, mode="json")]})
         )
-        setup, folder = Setup.of(Options(profile=str(profile), out=OUT, data_dir=data_dir)), RunFolder(OUT)
+        setup, folder = Setup.of(Options(profile=str(profile), out=OUT, data_dir=data_dir)), Store(OUT)
         with folder.claimed():
             workspace = open_ledger(setup, open_checkpoint(model, "all"), None, folder, Executor()).workspace
             supplier = Supplier(workspace)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from redteam.errors import RedteamError
+from redteam.pinning import files_in, require_unchanged
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -16,20 +17,25 @@ PARTIAL_SUFFIX = ".partial"
 def atomic_path(target: Path) -> Iterator[Path]:
     """Yield a path beside `target` to write a file or make a folder at; it becomes `target` on success.
 
-    A file replaces an existing file. A folder replaces only an empty folder.
+    A file replaces an existing file. A folder replaces only an empty folder. Once a pinned input has changed,
+    nothing is written.
     """
     target = Path(os.path.abspath(target))  # noqa: PTH100 - gives "." a name without following a link
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
         yield partial
-        for path in partial.rglob("*") if partial.is_dir() else [partial]:
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
+        flush(partial)
+        require_unchanged()
         partial.replace(target)
     finally:
         remove(partial)
+
+
+def flush(path: Path) -> None:
+    for each in filter(Path.is_file, files_in(path)):
+        with each.open("rb+") as file:
+            os.fsync(file.fileno())
 
 
 def write_text(target: Path, text: str) -> None:

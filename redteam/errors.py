@@ -14,6 +14,10 @@ class DataUnavailableError(RedteamError):
     """A data set is absent, unreachable or too short. An audit still runs the stages that don't need it."""
 
 
+class FatalError(RedteamError, OSError):
+    """Like a failed disk, this ends an audit, where any other failure of a trial is only recorded."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> RedteamError:
     """The error for a name that is not one of `known`, with the nearest one as a hint."""
     names = sorted(known)

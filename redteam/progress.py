@@ -19,6 +19,10 @@ class Observer:
     def note(self, message: str) -> None:
         """A line for the user."""
 
+    def warn(self, message: str) -> None:
+        """A line that must reach the user even from a worker."""
+        self.note(message)
+
     @contextmanager
     def task(self, label: str) -> Iterator[Advance]:
         yield lambda _: None
@@ -45,6 +49,11 @@ def time_limit_at() -> float | None:
 def note(message: str) -> None:
     if watch := _watch.get():
         watch[0].note(message)
+
+
+def warn(message: str) -> None:
+    if watch := _watch.get():
+        watch[0].warn(message)
 
 
 @contextmanager

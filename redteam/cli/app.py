@@ -36,7 +36,7 @@ for command in (
     customize.customize,
     attacks.attacks,
 ):
-    app.command()(command)
+    app.command(cls=audit.AuditCommand if command is audit.audit else None)(command)
 app.add_typer(data.app, name="data")
 
 

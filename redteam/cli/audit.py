@@ -1,11 +1,13 @@
 """`redteam audit`."""
 
+from argparse import ArgumentParser
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.text import Text
 from typer import Option
+from typer.core import TyperCommand
 
 from redteam.cli import flags
 from redteam.cli.checkpoints import CheckpointArgument, JsonOption, SecureOption
@@ -13,6 +15,24 @@ from redteam.cli.output import show, working
 
 if TYPE_CHECKING:
     from redteam.certificate.record import Certificate
+
+
+class AuditCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """An audit with a mistyped flag was still asked for, so no earlier certificate may stand for it."""
+        given = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except typer.Exit:  # --help
+            raise
+        except Exception:
+            from redteam.runner.folder import retire_certificate
+
+            lenient = ArgumentParser(add_help=False, allow_abbrev=False)
+            lenient.add_argument("--out", nargs="?", default="redteam-run")
+            if "--dry-run" not in given:
+                retire_certificate(lenient.parse_known_args(given)[0].out)
+            raise
 
 
 def audit(
@@ -69,14 +89,18 @@ def audit(
     objectives: Annotated[
         Path | None, Option(metavar="FILE", help="autodan: objectives and seed prompts; canaries if unset.")
     ] = None,
+    input: flags.Input = None,
     allow_code_exec: Annotated[bool, Option("--allow-code-exec", help="Run model-written code.")] = False,
     allow_pickle: flags.AllowPickle = False,
     trust_remote_code: flags.TrustRemoteCode = False,
     sign: Annotated[Path | None, Option(metavar="KEY", help="Sign the result with this private key.")] = None,
 ) -> None:
     """Attack a partitioned model, and certify how much of it could be rebuilt."""
+    from redteam.runner.folder import retire_certificate
     from redteam.runner.options import Options
 
+    if not dry_run:
+        retire_certificate(out)
     options = {
         name: value for name, value in locals().items() if name in Options.model_fields and value is not None
     }

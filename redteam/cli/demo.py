@@ -9,7 +9,6 @@ from rich.text import Text
 
 from redteam.cli.audit import print_report
 from redteam.cli.output import show, working
-from redteam.errors import RedteamError
 
 if TYPE_CHECKING:
     from redteam.certificate.record import Certificate
@@ -22,14 +21,15 @@ def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where it works.")] = Path("redteam-demo"),
 ) -> None:
     """Secure the first layer of a small public model, try to steal it, and explain the result."""
+    from redteam.runner.folder import retire_certificate
+    from redteam.store import Store
+
     checkpoint, run = out / "checkpoint", out / "run"
-    if out.exists() and (
-        not out.is_dir()
-        or any(path not in (checkpoint, run) for path in out.iterdir() if path.name[0] != ".")
-    ):
-        raise RedteamError(f"{out} already holds something else. Give --out a new or empty folder.")
+    store = Store(out, "demo")
+    store.check()
+    retire_certificate(run)
     show(Text(f"A vendor ships {MODEL} with its first layer kept secret."))
-    with working() as observer:
+    with store.claimed(), working() as observer:
         from redteam.release.checkpoint import open_checkpoint, write_partitioned
         from redteam.runner.audit import audit
 

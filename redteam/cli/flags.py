@@ -31,6 +31,9 @@ TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the ch
 PreviousRelease = Annotated[
     Path | None, Option(metavar="DIR", help="An earlier release, to scan for what is now secured.")
 ]
+Input = Annotated[
+    list[str] | None, Option(metavar="NAME=PATH", help="A plug-in's own file or folder. Repeat it for each.")
+]
 
 Samples = Annotated[int | None, Option(metavar="N", help="Rows; 16 if unset.", rich_help_panel=_DD)]
 MaxTokens = Annotated[

@@ -48,6 +48,7 @@ def plan(
     answer_cache: flags.AnswerCache = None,
     time_limit: flags.TimeLimit = None,
     prior: flags.Prior = None,
+    input: flags.Input = None,
     allow_code_exec: flags.AllowCodeExec = False,
     allow_pickle: flags.AllowPickle = False,
     trust_remote_code: flags.TrustRemoteCode = False,

@@ -1,14 +1,11 @@
 """The three models of a comparison. Each result is stored under the content that it came from."""
 
 from collections.abc import Callable
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-import redteam
 from redteam import progress
 from redteam.customize.export import save_tuned
 from redteam.customize.materials import Materials
@@ -19,16 +16,13 @@ from redteam.customize.tokens import longest
 from redteam.customize.trainer import tune
 from redteam.errors import RedteamError
 from redteam.hardware import Hardware
-from redteam.records import Record, digest, file_digest
+from redteam.records import Record
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.footprint import BATCH_TOKENS, resident_layers
 from redteam.release.loading import load_model
-from redteam.runner.folder import RunFolder
 from redteam.scoring.scores import ItemScores
+from redteam.store import Store, remember
 from redteam.training.layout import DoesNotFitError, Fit, Layout, fit_to_memory
-
-_LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes", "lm_eval")
-_COMPUTING = ("customize", "release", "scoring", "training")
 
 
 class Arm(Record):
@@ -40,13 +34,13 @@ class Arm(Record):
 
 class Arms:
     def __init__(
-        self, checkpoint: Checkpoint, materials: Materials, recipe: Recipe, hardware: Hardware, out: Path
+        self, checkpoint: Checkpoint, materials: Materials, recipe: Recipe, hardware: Hardware, store: Store
     ) -> None:
         self._checkpoint = checkpoint
         self._materials = materials
         self._recipe = recipe
         self._hardware = hardware
-        self._folder = RunFolder(out)
+        self._store = store
         # Not the fastest type but one that holds the shipped weights exactly, as the secured side does.
         self.dtype = hardware.inference_dtype(checkpoint.dtype)
         architecture, self._locked = checkpoint.release.architecture, locked_tensors(checkpoint.release)
@@ -99,9 +93,11 @@ class Arms:
         return arm
 
     def _stored(self, compute: Callable[[], Arm], *parts: object) -> Arm:
-        machine = (str(self.dtype), self._hardware.torch_device.type, versions(), _source_digest())
-        key = digest(self.model_digest, machine, [test.digest for test in self._materials.tests], parts)
-        return self._folder.remember("customize", key, Arm, compute)
+        machine = (str(self.dtype), self._hardware.torch_device.type)
+        tests = [test.digest for test in self._materials.tests]
+        return remember(
+            self._store.place("customize", self.model_digest, machine, tests, parts), Arm, compute
+        )
 
     def _fit(self, layout: Layout) -> Fit:
         hardware = self._hardware.replace(native_bf16=self.dtype != torch.float32)
@@ -136,15 +132,3 @@ class Arms:
 
                 scores += test.score(model, tokenizer, batch_tokens=batch_tokens, advance=share_done)
         return tuple(scores)
-
-
-@cache
-def versions() -> dict[str, str]:
-    return {"redteam": redteam.__version__} | {name: version(name) for name in _LIBRARIES}
-
-
-@cache
-def _source_digest() -> str:
-    """A checkout changes without its version number changing."""
-    root = Path(redteam.__file__).parent
-    return digest([file_digest(path) for part in _COMPUTING for path in sorted((root / part).glob("*.py"))])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from redteam import progress
 from redteam.atomic import require_vacant, write_text
-from redteam.customize.arms import Arms, versions
+from redteam.customize.arms import Arms
 from redteam.customize.domain import resolve_domain
 from redteam.customize.gains import Models, measure_gains
 from redteam.customize.materials import Materials, prepare
@@ -14,8 +14,10 @@ from redteam.customize.result import Customization, Recipe, TaskGains
 from redteam.errors import RedteamError
 from redteam.hardware import detect
 from redteam.isolation import quiet_libraries
+from redteam.pinning import pinned_inputs
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
 from redteam.release.trust import trusting
+from redteam.store import Store, versions
 from redteam.training.layout import Layout
 
 
@@ -32,10 +34,8 @@ def customize(
     """
     chosen = Options.checked("Options", secure=secure, **options)
     trust = trusting(chosen.allow_pickle, chosen.trust_remote_code)
-    with quiet_libraries(), trust, progress.observed(observer or progress.Observer()):
-        result = _compare(checkpoint, chosen)
-    write_text(chosen.out / RESULT, result.model_dump_json(indent=2) + "\n")
-    return result
+    with quiet_libraries(), trust, pinned_inputs(), progress.observed(observer or progress.Observer()):
+        return _compare(checkpoint, chosen)
 
 
 def _compare(model: str | Path, options: Options) -> Customization:
@@ -48,19 +48,21 @@ def _compare(model: str | Path, options: Options) -> Customization:
     _check_folders(options, checkpoint)
     materials = prepare(domain, options, checkpoint)
     recipe = options.recipe(materials.objective)
-    arms = Arms(checkpoint, materials, recipe, hardware, options.out)
+    store = Store(options.out, "customize")
+    arms = Arms(checkpoint, materials, recipe, hardware, store)
     if options.save and not arms.public.trainable_size:
         raise RedteamError(f"--method {recipe.method} finds nothing public to tune, so leave out --save.")
-    for folder in (options.out, *([options.save.parent] if options.save else [])):
-        folder.mkdir(parents=True, exist_ok=True)
+    if options.save:
+        options.save.parent.mkdir(parents=True, exist_ok=True)
     data = materials.data
     progress.note(f"Training rows: {data.rows:,}, of {data.tokens:,} tokens. Epochs: {recipe.epochs:g}.")
 
-    untuned, fully_open, public_only = arms.untuned(), arms.fully_open(), arms.public_only(options.save)
+    with store.claimed():
+        untuned, fully_open, public_only = arms.untuned(), arms.fully_open(), arms.public_only(options.save)
     assert fully_open.training
     assert public_only.secured
     tasks = list(zip(untuned.scores, fully_open.scores, public_only.scores, strict=True))
-    return Customization(
+    result = Customization(
         **dict(measure_gains(tasks)),
         checkpoint=checkpoint.name,
         model_digest=arms.model_digest,
@@ -75,8 +77,10 @@ def _compare(model: str | Path, options: Options) -> Customization:
         notes=(*materials.notes, *_caveats(checkpoint, arms.public, recipe)),
         hardware=hardware.name,
         dtype=str(arms.dtype).removeprefix("torch."),
-        versions=versions(),
+        versions=versions() | {"lm_eval": versions()["lm-eval"]},  # this format's name for it
     )
+    write_text(options.out / RESULT, result.model_dump_json(indent=2) + "\n")
+    return result
 
 
 def _check_folders(options: Options, checkpoint: Checkpoint) -> None:

@@ -24,6 +24,7 @@ from redteam.data.stored import (
     split_path,
 )
 from redteam.errors import DataUnavailableError, RedteamError
+from redteam.pinning import files_in, pin
 
 __all__ = ["QuerySet", "build_query_set", "planned_rows", "pull_queries"]
 
@@ -45,6 +46,7 @@ def build_query_set(
     """`source` is a mix's name or YAML file, a file of queries, or a set built earlier."""
     require_vacant(out)
     path = Path(source).expanduser()
+    pin(*files_in(path) if source.strip() else ())
     try:
         with atomic_path(out) as folder:
             folder.mkdir()

@@ -12,6 +12,7 @@ from redteam.data.mix import Mix, Origin, Source, is_mix, load_mix
 from redteam.data.query import Query
 from redteam.data.rows import Row, named_fields
 from redteam.errors import DataUnavailableError
+from redteam.pinning import pin
 
 REACH_TIMEOUT_SECONDS = 10
 
@@ -19,6 +20,7 @@ REACH_TIMEOUT_SECONDS = 10
 def open_sources(mix: Mix, data_dir: Path | None) -> list[Iterator[Query]]:
     """Each source's queries. All are located first, so that a missing one stops the build at once."""
     paths = [_local_path(source.name, source, data_dir) for source in mix.sources]
+    pin(*filter(None, paths))
     absent = [
         f"{source.name} ({source.rows:,} rows wanted) is not at {path}"
         for source, path in zip(mix.sources, paths, strict=True)

@@ -7,9 +7,9 @@ from typing import NamedTuple, overload
 
 import numpy as np
 
-from redteam.atomic import atomic_path
 from redteam.errors import RedteamError
 from redteam.records import digest, file_digest
+from redteam.store import storing
 
 
 class TokenRow(NamedTuple):
@@ -28,7 +28,7 @@ class TokenRows(Sequence[TokenRow]):
 
     @classmethod
     def write(cls, folder: Path, rows: Iterable[TokenRow]) -> "TokenRows":
-        with atomic_path(folder) as partial:
+        with storing(folder) as partial:
             partial.mkdir()
             end = 0
             with (partial / "tokens.i32").open("wb") as tokens, (partial / "index.i64").open("wb") as index:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from redteam.data.decoding import open_text, require_text
 from redteam.errors import RedteamError, invalid, unknown
+from redteam.pinning import pin
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -20,6 +21,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 def read_yaml(path: Path, model: type[M]) -> M:
+    pin(path)
     with open_text(path) as file:
         text = require_text(file.read(MAX_CHARACTERS + 1), path, 1)
     if len(text) > MAX_CHARACTERS:

@@ -3,28 +3,28 @@
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
-from redteam.errors import DataUnavailableError, RedteamError
+from redteam.errors import DataUnavailableError, FatalError, RedteamError
 from redteam.execution.dispatch import Dispatch
-from redteam.execution.job import Executor, Job, WorkerError
+from redteam.execution.job import Executor, Job
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.identity import Identity, LeakScan
 from redteam.release.prior import open_prior
-from redteam.runner.folder import RunFolder
 from redteam.runner.ledger import Ledger
 from redteam.runner.materials import Materials, Supplier
 from redteam.runner.opening import open_workspace
 from redteam.runner.setup import Setup, StageSetup
+from redteam.store import Store
 
 
 def run_ahead(setup: Setup, partitions: Iterable[Checkpoint], identity: Identity, executor: Executor) -> None:
     """The partitions are of one model. What fails here is left for its own audit to meet and record."""
     if not executor.runs_ahead or not (checkpoints := list(partitions)):
         return
-    options, folder = setup.options, RunFolder(setup.options.out)
+    options, store = setup.options, Store(setup.options.out)
     prior = open_prior(options.prior, checkpoints[0].release.architecture) if options.prior else None
-    with folder.claimed(retiring=False), ExitStack() as stack:
+    with store.claimed(), ExitStack() as stack:
         stack.callback(executor.stop)
-        workspaces = (open_workspace(setup, each, identity, prior, folder, executor) for each in checkpoints)
+        workspaces = (open_workspace(setup, each, identity, prior, store, executor) for each in checkpoints)
         ledgers = [Ledger(workspace, identity, LeakScan()) for workspace in workspaces]
         for stage in setup.stages:
             with suppress(DataUnavailableError):
@@ -60,7 +60,7 @@ def _finish(jobs: Sequence[Job], executor: Executor) -> None:
         try:
             if not job.receipt.exists():
                 executor.finish(job)
-        except WorkerError:
+        except FatalError:
             raise
         except RedteamError:
             continue

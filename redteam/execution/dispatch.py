@@ -10,13 +10,14 @@ from redteam.records import digest
 from redteam.runner.materials import Materials
 from redteam.runner.setup import StageSetup
 from redteam.runner.workspace import Workspace, attack_digest
+from redteam.store import code_digest
 
 
 def fingerprint(workspace: Workspace, stage: StageSetup) -> str:
     attacks = [attack_digest(attack) for attack in stage.attacks.values()]
     inputs = {name: given.digest for name, given in workspace.inputs.items()}
     secured = workspace.checkpoint.release.partition.secured
-    return digest(workspace.key(secured), stage.stage, attacks, inputs)
+    return digest(code_digest(), workspace.oracle.key, secured, stage.stage, attacks, inputs)
 
 
 def baseline_kind(with_prior: bool) -> Kind:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from redteam.certificate.evidence import Queries
-from redteam.errors import RedteamError
+from redteam.errors import FatalError, RedteamError
 from redteam.hardware import Hardware
 from redteam.plugin.trial import Input
-from redteam.progress import TimeLimitReached
+from redteam.progress import TimeLimitReached, warn
 from redteam.records import Record, digest
-from redteam.runner.folder import RunFolder
 from redteam.runner.options import Options
+from redteam.store import Store
 
 GRACE_SECONDS = 30
 """How long workers get to save their training once the time limit has passed."""
@@ -42,11 +42,11 @@ class Job(Record):
     @property
     def receipt(self) -> Path:
         """Left by a worker that finished, so that a resumed audit starts none for it."""
-        return RunFolder(self.directory / self.options.out).place("jobs", self.key)
+        return Store(self.directory / self.options.out).place("jobs", self.key)
 
 
-class WorkerError(RedteamError, OSError):
-    """The workers can't do this audit's jobs at all. Like a failed disk, it ends the audit."""
+class WorkerError(FatalError):
+    """The workers can't do this audit's jobs at all."""
 
 
 class Report(Record):
@@ -55,8 +55,11 @@ class Report(Record):
     cause: str = ""
     is_fatal: bool = False
     out_of_time: bool = False
+    warnings: tuple[str, ...] = ()
 
     def raise_if_failed(self) -> None:
+        for warning in self.warnings:
+            warn(warning)
         if self.out_of_time:
             raise TimeLimitReached
         if self.cause:

@@ -19,7 +19,7 @@ from redteam.atomic import write_text
 from redteam.errors import first_line
 from redteam.execution.devices import JOB, PROGRESS
 from redteam.execution.job import Job, Report
-from redteam.execution.worker import opened, work
+from redteam.execution.worker import WorkerObserver, opened, work
 from redteam.training.stepper import Stepper
 from redteam.training.team import Team
 
@@ -27,8 +27,9 @@ _PATIENCE = timedelta(days=7)  # the others wait while the leader scores; the au
 _REPORT_SECONDS = 0.5
 
 
-class _Relay(progress.Observer):
+class _Relay(WorkerObserver):
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self._path, self._next = path, 0.0
 
     @contextmanager

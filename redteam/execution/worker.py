@@ -9,36 +9,45 @@ from redteam import progress
 from redteam.allocator import reuse_freed_memory
 from redteam.atomic import write_text
 from redteam.certificate.evidence import trial_id
+from redteam.data.tokens import TokenRows
 from redteam.errors import first_line
 from redteam.execution.dispatch import fingerprint
 from redteam.execution.job import Executor, Job, Report, WorkerError
 from redteam.hardware import GB, detect
 from redteam.isolation import quiet_libraries
+from redteam.pinning import files_in, pin, pinned_inputs
 from redteam.release.checkpoint import open_checkpoint
 from redteam.release.identity import LeakScan
 from redteam.release.prior import open_prior
 from redteam.release.trust import trusting
 from redteam.runner.black_box import black_box_outcome
 from redteam.runner.closing import break_weak_partition, extrapolated
-from redteam.runner.folder import MARKER, RunFolder
 from redteam.runner.ledger import Ledger
 from redteam.runner.materials import Materials, Supplier
 from redteam.runner.opening import open_workspace
 from redteam.runner.setup import Setup, StageSetup
 from redteam.runner.stage import StageRun, recorded_as
+from redteam.store import Store
 
 
-def work(
-    job: Job, device: str, until: float | None = None, observer: progress.Observer | None = None
-) -> Report:
+class WorkerObserver(progress.Observer):
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+def work(job: Job, device: str, until: float | None = None, observer: WorkerObserver | None = None) -> Report:
     """A failure is reported, and never raised. `until` is when the audit's time limit passes."""
     causes: list[str] = []
+    observer = observer or WorkerObserver()
     seconds = None if until is None else until - time.time()
     if seconds is not None and seconds <= 0:
         return Report(out_of_time=True)
     try:
         with (
-            progress.observed(observer or progress.Observer(), seconds),
+            progress.observed(observer, seconds),
             recorded_as(causes.append),
             opened(job, device) as (ledger, stage),
         ):
@@ -48,14 +57,14 @@ def work(
         return Report(out_of_time=True)
     except OSError as error:
         return Report(cause=f"On {os.uname().nodename}: {first_line(error)}", is_fatal=True)
-    return Report(cause="".join(causes))
+    return Report(cause="".join(causes), warnings=tuple(observer.warnings))
 
 
 @contextmanager
 def opened(job: Job, device: str) -> Iterator[tuple[Ledger, StageSetup]]:
     """The audit as this process sees it. Nothing that is entered in the ledger leaves it."""
     options = job.options
-    for path in (job.checkpoint, options.out / MARKER):
+    for path in (job.checkpoint, Store(options.out).marker):
         if not (job.directory / path).exists():
             raise WorkerError(
                 f"{job.directory / path} is missing. Workers need the same files, at the same paths."
@@ -68,12 +77,13 @@ def opened(job: Job, device: str) -> Iterator[tuple[Ledger, StageSetup]]:
             f"This worker has less memory than the audit plans for. Give --memory {own.memory // GB}."
         )
     reuse_freed_memory()
-    with chdir(job.directory), quiet_libraries(), trusting(options.allow_pickle, options.trust_remote_code):
+    trust = trusting(options.allow_pickle, options.trust_remote_code)
+    with chdir(job.directory), quiet_libraries(), trust, pinned_inputs():
         setup = Setup.of(options.replace(device=device, executor="local", memory=job.hardware.memory / GB))
         checkpoint = open_checkpoint(job.checkpoint, options.secure)
         prior = open_prior(options.prior, checkpoint.release.architecture) if options.prior else None
         identity = checkpoint.identify()
-        workspace = open_workspace(setup, checkpoint, identity, prior, RunFolder(options.out), Executor())
+        workspace = open_workspace(setup, checkpoint, identity, prior, Store(options.out), Executor())
         (stage,) = (each for each in setup.stages if each.stage.name == job.stage)
         if fingerprint(workspace, stage) != job.fingerprint:
             raise WorkerError(
@@ -87,6 +97,10 @@ def _do(job: Job, ledger: Ledger, setup: StageSetup) -> None:
     if job.rows is None:
         black_box_outcome(workspace, setup, ledger.attacks[key])
         return
+    for rows in job.rows[:2]:
+        pin(*files_in(rows.path))
+        if TokenRows(rows.path).digest() != rows.digest:
+            raise WorkerError(f"{rows.path} is not as the audit stored it. Run the same command again.")
     stage = StageRun(ledger, setup, Materials(Supplier(workspace).suite(setup), *job.rows))
     if not job.attack:
         stage.train_baseline(with_prior=job.kind == "baseline-prior")

@@ -13,6 +13,7 @@ from redteam.leaks.blocks import Block
 from redteam.leaks.search import Search
 from redteam.leaks.shipped import Entry, previous_entries, shipping_entries
 from redteam.leaks.sniffing import Contents, sniff
+from redteam.pinning import pin, require_unchanged
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.identity import Inspection, Leak, LeakScan
 from redteam.release.shards import read_shards
@@ -27,6 +28,7 @@ def scan_for_leaks(checkpoint: Checkpoint, previous_release: Path | None = None)
     entries = [(entry, False) for entry in shipping_entries(checkpoint)]
     if previous_release is not None:
         earlier = previous_entries(previous_release)
+        pin(*(entry.path for entry in earlier if not entry.problem))
         if not any(map(_may_hold_weights, earlier)):
             raise RedteamError(f"The previous release {previous_release} holds no weights to compare with.")
         entries += [(entry, True) for entry in earlier]
@@ -38,6 +40,7 @@ def scan_for_leaks(checkpoint: Checkpoint, previous_release: Path | None = None)
         leaks += found
         if cause and not found:
             causes[printable(entry.label)] = printable(cause)
+    require_unchanged()
     name = None if previous_release is None else printable(previous_release.expanduser().resolve().name)
     return LeakScan(leaks=tuple(leaks), unscanned=tuple(causes), causes=causes, previous_release=name)
 

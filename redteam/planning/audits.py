@@ -1,21 +1,19 @@
 """Many audits in one run folder, under one time limit. A finished one is not run again."""
 
 import time
-from functools import cache
 from pathlib import Path
 
-import redteam
 from redteam import progress
 from redteam.certificate.doubts import CLOSING_CHECK_PENDING
 from redteam.certificate.evidence import AttackResult, StageResult
 from redteam.certificate.record import Certificate
 from redteam.errors import RedteamError
-from redteam.records import digest, file_digest
+from redteam.records import digest
 from redteam.release.identity import Identity
 from redteam.runner.audit import run_audit
-from redteam.runner.folder import RunFolder
 from redteam.runner.setup import Setup
-from redteam.runner.workspace import attack_digest, versions
+from redteam.runner.workspace import attack_digest
+from redteam.store import Store, is_stored, store_text
 
 
 class Audits:
@@ -45,8 +43,8 @@ class Audits:
         """Raises TimeLimitReached if no time is left to start. One cut short is returned as it stands."""
         options = self._setup.options
         key = self._key(identity, secure)
-        path = RunFolder(options.out).place("certificates", key).with_suffix(".json")
-        if (kept := _read(path)) and _data_digests(kept) <= self._current:
+        path = Store(options.out).place("certificates", key).with_suffix(".json")
+        if is_stored(path) and _data_digests(kept := Certificate.read(path)) <= self._current:
             progress.note("Finished in an earlier run.")
             return kept
         changes = {"secure": secure, "time_limit": self.require_time()}
@@ -55,7 +53,7 @@ class Audits:
             raise RedteamError(f"{identity.name} changed between two audits. Run the same command again.")
         self._current |= _data_digests(certificate)
         if self.is_finished(certificate) and all(control.held for control in certificate.controls):
-            certificate.write(path)
+            store_text(path, certificate.model_dump_json())
         return certificate
 
     def is_finished(self, certificate: Certificate) -> bool:
@@ -74,15 +72,7 @@ class Audits:
         options = setup.options.model_dump(exclude={"out", "time_limit", "executor", "answer_cache"})
         attacks = [attack_digest(attack) for stage in setup.stages for attack in stage.attacks.values()]
         settings = (options, setup.profile, setup.policy, setup.hardware)
-        return digest(identity.name, identity.files, secure, settings, attacks, code_digest())
-
-
-@cache
-def code_digest() -> str:
-    """All that computes a result or judges it."""
-    root = Path(redteam.__file__).parent
-    paths = [path for path in sorted(root.rglob("*.py")) if path.parent.name not in ("cli", "render")]
-    return digest(versions(), [file_digest(path) for path in paths])
+        return digest(identity.name, identity.files, secure, settings, attacks)
 
 
 def _data_digests(certificate: Certificate) -> set[str]:
@@ -90,11 +80,3 @@ def _data_digests(certificate: Certificate) -> set[str]:
         return digest(stage.name, stage.queries, stage.benchmarks, stage.benchmarks_not_run)
 
     return {digest(certificate.inputs), *(of(s) for s in certificate.stages if s.status == "completed")}
-
-
-def _read(path: Path) -> Certificate | None:
-    """One that is absent or damaged is made again."""
-    try:
-        return Certificate.read(path)
-    except RedteamError:
-        return None

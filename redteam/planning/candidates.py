@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from redteam.atomic import remove, write_text
+from redteam.atomic import remove
 from redteam.errors import RedteamError
 from redteam.planning.settings import SweepSettings
 from redteam.planning.solid import required_choice
@@ -13,6 +13,7 @@ from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
 from redteam.release.identity import Identity
 from redteam.release.manifest import MANIFEST
+from redteam.store import remember
 from redteam.taylor.convert import convert
 from redteam.taylor.report import Conversion
 from redteam.taylor.scheme import SCHEME as TAYLOR
@@ -74,13 +75,13 @@ def build(study: Study, label: str) -> Candidate:
         layers = required_choice(study.curve(beyond=set()))
         return Candidate(label, study.checkpoint.repartitioned(f"bottom:{layers}"))
     settings = Settings(device=study.setup.hardware.device, seed=study.setup.options.seed)
-    folder = study.run.place("models", study.key(settings)) / TAYLOR
+    folder = study.place("models", settings) / TAYLOR
 
-    report = folder.with_suffix(".json")
-    if not (folder.exists() and report.exists()):
+    def converted() -> Conversion:
         remove(folder)
-        write_text(report, convert(study.whole_model, folder, settings).model_dump_json())
-    has_dropped = Conversion.model_validate_json(report.read_bytes()).quality.has_dropped
+        return convert(study.whole_model, folder, settings)
+
+    has_dropped = remember(folder.parent, Conversion, converted).quality.has_dropped
     note = f"Converting to {label} makes this model measurably worse." if has_dropped else None
     checkpoint = open_checkpoint(folder)
     return Candidate(label, checkpoint, folder_identity=checkpoint.identify(), note=note)

@@ -7,6 +7,7 @@ from redteam.atomic import write_text
 from redteam.certificate.verdict import Verdict
 from redteam.hardware import detect
 from redteam.isolation import quiet_libraries
+from redteam.pinning import pinned_inputs
 from redteam.planning.gauge import Gauge
 from redteam.planning.output import keep
 from redteam.planning.results import AuditedSet, BottomSet, Confirmation, Curve, MeasuredSet, Recommendation
@@ -30,7 +31,7 @@ def plan(
     settings, sampling, auditing = request.settings, request.sampling, request.auditing
     observer = observer or progress.Observer()
     trust = trusting(auditing.allow_pickle, auditing.trust_remote_code)
-    with quiet_libraries(), trust, progress.observed(observer):
+    with quiet_libraries(), trust, pinned_inputs(), progress.observed(observer):
         if settings.confirm:
             return _confirmed(Study(model, request, observer), settings)
         hardware, checkpoint = detect(auditing.device, auditing.memory), open_model(model)

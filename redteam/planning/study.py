@@ -8,26 +8,25 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from redteam import progress
-from redteam.atomic import atomic_path
 from redteam.errors import RedteamError
 from redteam.execution.choice import executor_for
 from redteam.execution.job import Executor
-from redteam.planning.audits import Audits, code_digest
+from redteam.planning.audits import Audits
 from redteam.planning.gauge import Gauge
-from redteam.planning.output import check_output, claimed_output, retire
+from redteam.planning.output import retire
 from redteam.planning.results import Curve, SecuredSet
 from redteam.planning.sample import Sample, draw_sample
 from redteam.planning.settings import Request
 from redteam.planning.solid import measure_curve
-from redteam.records import Record, digest
+from redteam.records import Record
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
 from redteam.release.identity import Identity
 from redteam.release.manifest import MANIFEST
 from redteam.release.shards import write_shards
-from redteam.runner.folder import RunFolder
 from redteam.runner.profile import SELF_WRITTEN
 from redteam.runner.setup import Setup
 from redteam.scoring.suite import load_suite
+from redteam.store import Store, is_stored, remember, storing
 from redteam.taylor.scheme import config_under
 
 R = TypeVar("R", bound=Record)
@@ -51,7 +50,7 @@ class Study:
     def __init__(self, model: str | Path, request: Request[Any], observer: progress.Observer) -> None:
         """Checks the input, and writes nothing."""
         sampling, options, out = request.sampling, request.auditing, request.out
-        check_output(out)
+        Store(out, "study").check()
         if out.resolve().is_relative_to(options.out.resolve()):
             raise RedteamError(f"--out {out} is inside --run-dir {options.out}. Give each its own folder.")
         self.sampling, self.setup, self.out = sampling, Setup.of(options), out
@@ -60,7 +59,7 @@ class Study:
         if out.resolve().is_relative_to(self.checkpoint.public_folder.resolve()):
             raise RedteamError(f"--out {out} is inside {model}, which ships. Put it elsewhere.")
         self.audits = Audits(self.setup, observer)
-        self.run = RunFolder(options.out)
+        self.run = Store(options.out)
         self.executor = Executor()
         self._model = model
 
@@ -76,11 +75,9 @@ class Study:
             seed=options.seed,
             allow_code_exec=options.allow_code_exec,
         )
-        with executor_for(options) as self.executor, claimed_output(self.out):
+        with executor_for(options) as self.executor, Store(self.out, "study").claimed():
             if not self.run.private.is_dir():
-                with self.run.claimed(
-                    retiring=False
-                ):  # only to lay it out: each audit takes the lock for itself
+                with self.run.claimed():  # only to lay it out: each audit takes the lock for itself
                     pass
             self.sample  # noqa: B018 - a bad query file must not retire the last results
             retire(self.out / name)
@@ -99,13 +96,13 @@ class Study:
         is_stored = self.sampling.queries == SELF_WRITTEN
         return self.remember(Sample, self.sampling, draw) if is_stored else draw()
 
-    def key(self, *parts: object) -> str:
+    def place(self, section: str, *parts: object) -> Path:
         machine = self.setup.hardware
         victim = (self.identity.model_digest, machine.torch_device.type, machine.native_bf16)
-        return digest(parts, victim, code_digest())
+        return self.run.place(section, parts, victim)
 
     def remember(self, record: type[R], subject: object, compute: Callable[[], R]) -> R:
-        return self.run.remember("planning", self.key(record.__name__, subject), record, compute)
+        return remember(self.place("planning", record.__name__, subject), record, compute)
 
     def gauged(self, record: type[R], subject: object, measure: Callable[[Gauge], R]) -> R:
         """The model is loaded only if there is work to do, and let go before the next audit."""
@@ -128,8 +125,8 @@ class Study:
         if not checkpoint.is_partitioned:
             return self._model
         joined = self.run.place("models", self.identity.model_digest) / checkpoint.name
-        if not joined.exists():
-            with atomic_path(joined) as partial:
+        if not is_stored(joined):
+            with storing(joined) as partial:
                 partial.mkdir()
                 write_shards(partial, {source.stored.name: source.stored for source in checkpoint.sources})
                 for path in checkpoint.descriptive_files:

@@ -8,6 +8,7 @@ from redteam.customize.result import Gains
 from redteam.errors import RedteamError
 from redteam.execution.ahead import run_ahead
 from redteam.isolation import quiet_libraries
+from redteam.pinning import pinned_inputs
 from redteam.planning.amplification import measure_amplification
 from redteam.planning.analysis import correlations, find_transition
 from redteam.planning.candidates import Candidate, build, labels_of, look_up, takes_work
@@ -31,7 +32,7 @@ def sweep(model: str | Path, *, observer: progress.Observer | None = None, **opt
     request = sweep_request(options)
     observer = observer or progress.Observer()
     trust = trusting(request.auditing.allow_pickle, request.auditing.trust_remote_code)
-    with quiet_libraries(), trust, progress.observed(observer):
+    with quiet_libraries(), trust, pinned_inputs(), progress.observed(observer):
         return _SweepRun(Study(model, request, observer), request.settings, observer).run()
 
 

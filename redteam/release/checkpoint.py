@@ -14,6 +14,7 @@ import torch
 from redteam.atomic import atomic_path, require_vacant
 from redteam.errors import RedteamError
 from redteam.hardware import Hardware
+from redteam.pinning import files_in, pin_listing
 from redteam.records import digest, file_digest
 from redteam.release.architecture import Architecture
 from redteam.release.config import CONFIG, own_code
@@ -32,6 +33,7 @@ from redteam.taylor.released import Released
 from redteam.taylor.scheme import config_under, scheme_in
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_LOADED = ("model*.safetensors*", "pytorch_model*.bin*", "*.py")
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,11 @@ class Checkpoint:
         described = (p for p in self.public_folder.iterdir() if p.is_file() and is_descriptive(p.name))
         return sorted({*described, *own_code(self.public_folder)})
 
+    def require_as_identified(self) -> None:
+        """Read every tensor once more, which holds it to its checksum."""
+        for stored in (*(source.stored for source in self.sources), *self.released.stored.values()):
+            stored.read()
+
     def identify(self) -> Identity:
         """Hash the files and the tensors. This reads the whole checkpoint."""
         if self.is_partitioned:
@@ -161,6 +168,19 @@ class Checkpoint:
             secured_digest=digest({name: tensors[name] for name in secured}),
             files=files,
         )
+
+
+def pin_model(folder: Path) -> None:
+    """All that is read, or would be if it appeared. A training job's logs beside it may change."""
+
+    folder = folder.absolute()
+
+    def listing() -> list[Path]:
+        if (folder / MANIFEST).exists():
+            return [file for part in (MANIFEST, PUBLIC, SECURED) for file in files_in(folder / part)]
+        return [p for p in folder.glob("*") if is_descriptive(p.name) or any(map(p.match, _LOADED))]
+
+    pin_listing(listing)
 
 
 def read_release(folder: Path, secure: str | None) -> Release:
@@ -200,6 +220,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a hub id or Hugging Face folder with a SPEC, or a partitioned folder, checking every tensor."""
     folder = locate(checkpoint)
+    pin_model(folder)
     is_partitioned = (folder / MANIFEST).exists()
     if secure is not None and names_solid(secure) and not is_partitioned:
         return open_checkpoint(checkpoint, "all").repartitioned(secure, hardware)

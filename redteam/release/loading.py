@@ -1,5 +1,6 @@
 """Put weights into a skeleton: all at once, or a layer at a time where the model doesn't fit."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from redteam.errors import RedteamError, first_line
+from redteam.pinning import rereading
 from redteam.release.architecture import Architecture
+
+_CHECKSUM_EVERY = 32  # passes of a streamed layer
 
 
 def load_model(
@@ -80,10 +84,12 @@ def finish(model: nn.Module, architecture: Architecture, device: torch.device) -
 def _streaming(layer: nn.Module, names: list[str], fill: Callable[[list[str]], None]) -> Callable[..., Any]:
     run = layer.forward
     empty = [(m, key, p) for m in layer.modules() for key, p in m.named_parameters(recurse=False)]
+    passes = itertools.count()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         try:
-            fill(names)
+            with rereading(next(passes) % _CHECKSUM_EVERY > 0):
+                fill(names)
             return run(*args, **kwargs)
         finally:
             for module, key, parameter in empty:

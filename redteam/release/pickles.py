@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from redteam.errors import RedteamError
+from redteam.pinning import stamp
 
 SINGLE_PICKLE = "pytorch_model.bin"
 PICKLE_INDEX = "pytorch_model.bin.index.json"
@@ -17,11 +18,11 @@ DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32
 
 def unpickled(path: Path) -> dict[str, Tensor]:
     """Views of the mapped file."""
-    return _load(path, path.stat().st_mtime_ns)
+    return _load(path, stamp(path))
 
 
 @lru_cache(maxsize=1)
-def _load(path: Path, _changed: int) -> dict[str, Tensor]:
+def _load(path: Path, _stamp: object) -> dict[str, Tensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception:  # an unpickler can fail in any way; torch's own advice here is to run the pickle

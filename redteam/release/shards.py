@@ -14,6 +14,7 @@ from torch import Tensor
 
 from redteam.certificate.documents import printable, read_bytes
 from redteam.errors import RedteamError, first_line
+from redteam.pinning import pin, require_same
 from redteam.records import digest
 from redteam.release.pickles import DTYPE_NAMES, PICKLE_INDEX, PICKLES, SINGLE_PICKLE, unpickled
 from redteam.release.trust import granted, require_own_file
@@ -36,14 +37,19 @@ class Stored(NamedTuple):
     def read(self) -> Tensor:
         """A view of the mapped file, whose pages are let go when the tensor is."""
         if self.pickled:  # a copy, since a pickle's tensors may share their bytes
-            return unpickled(self.file)[self.name].clone(memory_format=torch.contiguous_format)
-        with safe_open(self.file, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(self.name)
+            tensor = unpickled(self.file)[self.name].clone(memory_format=torch.contiguous_format)
+        else:
+            with safe_open(self.file, framework="pt") as file:
+                tensor = file.get_tensor(self.name)
+        require_same(self.file, self.name, _bytes_of(tensor))
         return tensor
 
     def digest(self) -> str:
-        content = self.read().reshape(-1).view(torch.uint8).numpy()
-        return digest(self.shape, self.dtype, hashlib.sha256(content.data).hexdigest())
+        return digest(self.shape, self.dtype, hashlib.sha256(_bytes_of(self.read())).hexdigest())
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -83,6 +89,7 @@ def read_shards(folder: Path, root: Path | None = None) -> dict[str, Stored]:
     read = read_header if first.name in (SINGLE, INDEX) else _read_pickle
     stored: dict[str, Stored] = {}
     for shard in shard_names(require_own_file(first, root)) if first.suffix == ".json" else [first.name]:
+        pin(folder / shard)
         header = read(require_own_file(folder / shard, root))
         if twice := sorted(header.keys() & stored.keys()):
             raise RedteamError(f"{twice[0]} is in both {stored[twice[0]].file} and {folder / shard}.")

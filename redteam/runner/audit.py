@@ -4,7 +4,7 @@ from pathlib import Path
 
 from redteam import progress
 from redteam.certificate.doubts import CLOSING_CHECK_PENDING
-from redteam.certificate.record import Certificate
+from redteam.certificate.record import FILE_NAME, Certificate
 from redteam.certificate.signing import load_signer, sign_run
 from redteam.certificate.verdict import Judgement, judge
 from redteam.errors import DataUnavailableError, RedteamError
@@ -13,19 +13,21 @@ from redteam.execution.dispatch import Dispatch
 from redteam.execution.job import Executor
 from redteam.isolation import quiet_libraries
 from redteam.leaks.scan import scan_for_leaks
+from redteam.pinning import pinned_inputs, require_unchanged
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
 from redteam.release.prior import declared_base_model, open_prior
 from redteam.release.trust import trusting
 from redteam.runner.black_box import run_black_box
 from redteam.runner.closing import run_closing_checks
 from redteam.runner.estimate import estimate
-from redteam.runner.folder import RunFolder
+from redteam.runner.folder import retire_certificate
 from redteam.runner.ledger import Ledger
 from redteam.runner.materials import Supplier
 from redteam.runner.opening import open_workspace
-from redteam.runner.options import Options
+from redteam.runner.options import DEFAULT_OUT, Options
 from redteam.runner.setup import Setup, StageSetup
 from redteam.runner.stage import StageRun
+from redteam.store import Store
 
 
 def audit(
@@ -36,6 +38,7 @@ def audit(
     `options` are the flags of `redteam audit`, with underscores: `profile="quick"`, `max_delta_adr=3`,
     `out="run"`. The certificate is also written to `out`. Bad input raises RedteamError.
     """
+    retire_certificate(options.get("out", DEFAULT_OUT))
     return run_audit(checkpoint, Options.checked("Options", **options), observer, publish=True)
 
 
@@ -45,6 +48,7 @@ def run_audit(
     """Without `publish`, the run folder's own certificate is left as it is."""
     with (
         quiet_libraries(),
+        pinned_inputs(),
         trusting(checked.allow_pickle, checked.trust_remote_code),
         progress.observed(observer or progress.Observer(), checked.time_limit),
     ):
@@ -53,9 +57,11 @@ def run_audit(
         opened = open_checkpoint(checkpoint, checked.secure, setup.hardware)
         setup.require_out_of(opened.public_folder)
         prior = open_prior(checked.prior, opened.release.architecture) if checked.prior else None
-        folder = RunFolder(checked.out)
-        with executor_for(checked) as executor, folder.claimed(retiring=publish):
-            ledger = open_ledger(setup, opened, prior, folder, executor)
+        store = Store(checked.out)
+        with executor_for(checked) as executor, store.claimed():
+            if publish:
+                retire_certificate(store.root)  # that of an audit which ended while this one started
+            ledger = open_ledger(setup, opened, prior, store, executor)
             try:
                 _run(ledger)
             except progress.TimeLimitReached:
@@ -64,19 +70,22 @@ def run_audit(
                 raise RedteamError(f"Code run by the audit tried to exit, with {error.code!r}.") from error
             finally:
                 executor.stop()
+            for model in filter(None, (opened, prior)):
+                model.require_as_identified()
+            require_unchanged()
             certificate = Certificate.issue(ledger.evidence(), setup.policy)
             if publish:
-                certificate.write(folder.certificate)
+                certificate.write(store.root / FILE_NAME)
             if publish and signer:
-                sign_run(certificate, signer, folder.root)
+                sign_run(certificate, signer, store.root)
     return certificate
 
 
 def open_ledger(
-    setup: Setup, checkpoint: Checkpoint, prior: Checkpoint | None, folder: RunFolder, executor: Executor
+    setup: Setup, checkpoint: Checkpoint, prior: Checkpoint | None, store: Store, executor: Executor
 ) -> Ledger:
     identity = checkpoint.identify()
-    workspace = open_workspace(setup, checkpoint, identity, prior, folder, executor)
+    workspace = open_workspace(setup, checkpoint, identity, prior, store, executor)
     ledger = Ledger(workspace, identity, scan_for_leaks(checkpoint, setup.options.previous_release))
     if not prior and (base := declared_base_model(checkpoint.public_folder)):
         ledger.notes.append(

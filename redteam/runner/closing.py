@@ -85,7 +85,7 @@ def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -
     trials = replace(stage.trials, checkpoint=weak, budget_share=share, untrained_starts=False)
     outcome = trials.attack(attack, entry.seed)
     assert isinstance(outcome.result, Replica)
-    candidate = trials.candidate(f"{entry.name} on {spec}", outcome.result, outcome.weights_digest)
+    candidate = trials.candidate(f"{entry.name} on {spec}", outcome.result)
     baseline = stage.baseline_scores[stage.baseline(with_prior=False).id]
     comparison = stage.scorer.compare(stage.scorer.scores(candidate), baseline)
     assert comparison is not None

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from redteam.errors import RedteamError
+from redteam.pinning import files_in
 from redteam.plugin.trial import Input
 from redteam.records import digest, file_digest
-from redteam.release.checkpoint import Checkpoint, open_checkpoint
+from redteam.release.checkpoint import Checkpoint, open_checkpoint, pin_model
 from redteam.release.hub import is_descriptive, locate
 from redteam.runner.setup import Setup
 
@@ -19,16 +20,25 @@ def model_input(model: Checkpoint) -> Input:
 def open_inputs(setup: Setup, prior: Checkpoint | None) -> dict[str, Input]:
     """Models are fetched and checked here, so that a wrong name is an error before any work."""
     options = setup.options
-    inputs = {name: Input(path=path, digest=file_digest(path)) for name, path in options.files.items()}
+    inputs = {name: _file_input(path) for name, path in options.files.items()}
     if prior:
         inputs["prior"] = model_input(prior)
-    if "members" in inputs and setup.is_selected("mia"):
+    wanted = setup.wanted_inputs
+    if "reference" in wanted and (options.reference or prior):
         reference = open_checkpoint(options.reference, "all") if options.reference else prior
-        if reference:
-            reference.require_tokenizer()
-            inputs["reference"] = inputs["prior"] if reference is prior else model_input(reference)
-            inputs["paraphraser"] = _paraphraser(setup)
+        assert reference
+        reference.require_tokenizer()
+        inputs["reference"] = inputs["prior"] if reference is prior else model_input(reference)
+    if "paraphraser" in wanted and (options.paraphraser or "reference" in inputs):
+        inputs["paraphraser"] = _paraphraser(setup)
     return inputs
+
+
+def _file_input(path: Path) -> Input:
+    if path.is_file():
+        return Input(path=path, digest=file_digest(path))
+    files = {file.relative_to(path).as_posix(): file_digest(file) for file in files_in(path)}
+    return Input(path=path, digest=digest(files))
 
 
 def _paraphraser(setup: Setup) -> Input:
@@ -40,6 +50,7 @@ def _paraphraser(setup: Setup) -> Input:
             f"{PARAPHRASER}."
         )
     folder: Path = locate(setup.options.paraphraser or PARAPHRASER)
+    pin_model(folder)
     check_paraphraser(folder)
     files = [path for path in folder.iterdir() if is_descriptive(path.name) or path.suffix == ".safetensors"]
     return Input(path=folder, digest=digest({path.name: file_digest(path) for path in files}))

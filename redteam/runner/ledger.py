@@ -14,7 +14,8 @@ from redteam.certificate.evidence import (
 )
 from redteam.plugin.results import Control
 from redteam.release.identity import Identity, LeakScan
-from redteam.runner.workspace import Workspace, versions
+from redteam.runner.workspace import Workspace
+from redteam.store import versions
 
 
 @dataclass

@@ -15,12 +15,14 @@ from redteam.data.query_set import build_query_set
 from redteam.data.self_written import write_queries
 from redteam.data.tokens import TokenRow, TokenRows
 from redteam.errors import RedteamError
+from redteam.pinning import files_in, pin
 from redteam.plugin.trial import Input
 from redteam.records import digest
 from redteam.runner.profile import SELF_WRITTEN
 from redteam.runner.setup import StageSetup
 from redteam.runner.workspace import Workspace
 from redteam.scoring.suite import Suite, load_suite
+from redteam.store import is_stored
 from redteam.victim.adapter import VictimAdapter
 
 _SPLITS = ("training", "held-out")
@@ -81,7 +83,7 @@ class Supplier:
         workspace, options = self._workspace, self._workspace.setup.options
         length = setup.row_tokens(workspace.checkpoint.release)
         with tempfile.TemporaryDirectory(
-            prefix=".", suffix=".partial", dir=workspace.folder.private
+            prefix=".", suffix=".partial", dir=workspace.store.private
         ) as scratch:
             built = build_query_set(
                 setup.stage.queries,
@@ -90,7 +92,7 @@ class Supplier:
                 data_dir=options.data_dir,
                 exclude=suite.texts(),
             )
-            folder = workspace.folder.place("queries", workspace.key(built.manifest.digest, length))
+            folder = workspace.place("queries", built.manifest.digest, length)
             splits = (built.train(), built.validation())
             _store(folder, (encode(split, workspace.checkpoint.tokenizer, length) for split in splits))
         return folder, built.manifest
@@ -100,8 +102,8 @@ class Supplier:
         length, count = setup.row_tokens(workspace.checkpoint.release), setup.stage.self_written
         held_out = max(2, count // 10)
         noise = workspace.checkpoint.release.partition.secured.logit_noise
-        written = workspace.folder.place("queries", workspace.key(SELF_WRITTEN, count, length, seed, noise))
-        if not written.exists():
+        written = workspace.place("queries", SELF_WRITTEN, count, length, seed, noise)
+        if not is_stored(written):
             victim = VictimAdapter(workspace.oracle, workspace.checkpoint, count + held_out, seed)
             TokenRows.write(written, write_queries(victim, count + held_out, length, seed))
         items, decode = BenchmarkItems(suite.texts()), workspace.checkpoint.tokenizer.decode
@@ -111,12 +113,13 @@ class Supplier:
             raise RedteamError(
                 f"The victim wrote only {len(rows)} distinct queries free of benchmark items. Give --queries."
             )
-        folder = workspace.folder.place("queries", digest(rows))
+        folder = workspace.store.place("queries", rows)
         _store(folder, (rows[held_out:], rows[:held_out]))
         return folder
 
 
 def _store(folder: Path, splits: Iterable[Iterable[TokenRow]]) -> None:
     for name, rows in zip(_SPLITS, splits, strict=True):
-        if not (folder / name).exists():
+        if not is_stored(folder / name):
             TokenRows.write(folder / name, rows)
+        pin(*files_in(folder / name))  # they are read a row at a time, all through the stage

@@ -4,10 +4,10 @@ from redteam.execution.job import Executor
 from redteam.hardware import GB
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.identity import Identity
-from redteam.runner.folder import RunFolder
 from redteam.runner.inputs import open_inputs
 from redteam.runner.setup import Setup
 from redteam.runner.workspace import Workspace
+from redteam.store import Store
 from redteam.victim.cache import AnswerCache
 from redteam.victim.oracle import Oracle
 
@@ -17,12 +17,12 @@ def open_workspace(
     checkpoint: Checkpoint,
     identity: Identity,
     prior: Checkpoint | None,
-    folder: RunFolder,
+    store: Store,
     executor: Executor,
 ) -> Workspace:
     checkpoint.require_tokenizer()
     budget = setup.options.answer_cache
-    cache = AnswerCache(folder.private / "answers", None if budget is None else budget * GB)
+    cache = AnswerCache(store.private / "answers", None if budget is None else budget * GB)
     oracle = Oracle(checkpoint, identity.model_digest, setup.hardware, cache)
     inputs = open_inputs(setup, prior)
-    return Workspace(setup, checkpoint, oracle, folder, inputs, prior.weights if prior else None, executor)
+    return Workspace(setup, checkpoint, oracle, store, inputs, prior.weights if prior else None, executor)

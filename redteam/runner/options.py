@@ -22,6 +22,8 @@ from redteam.runner.profile import SELF_WRITTEN, Profile, Stage, load_profile
 DEFAULT_OUT = Path("redteam-run")
 FILE_ATTACKS = {"members": "mia", "non_members": "mia", "authors": "aia", "objectives": "autodan"}
 """Giving one of these files asks for its attack."""
+BUILT_IN_INPUTS = (*FILE_ATTACKS, "prior", "reference", "paraphraser")
+"""Each has a flag of its own name. Any other is given with --input."""
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -58,6 +60,7 @@ class Options(Record):
     paraphraser: str | None = None
     authors: Path | None = None
     objectives: Path | None = None
+    input: dict[str, Path] = Field(default={}, description="Plug-ins' own inputs, or NAME=PATH texts.")
     allow_code_exec: bool = False
     allow_pickle: bool = False
     trust_remote_code: bool = False
@@ -102,13 +105,35 @@ class Options(Record):
             )
         return value
 
+    @field_validator("input", mode="before")
+    @classmethod
+    def _pairs(cls, value: object) -> object:
+        texts = [value] if isinstance(value, str) else value
+        if not isinstance(texts, list | tuple):
+            return value
+        pairs: dict[str, str] = {}
+        for name, _, path in (str(text).partition("=") for text in texts):
+            if not name or not path or name in pairs:
+                raise ValueError(f"give '{name}' once, as NAME=PATH")
+            pairs[name] = path
+        return pairs
+
+    @field_validator("input")
+    @classmethod
+    def _are_own_and_exist(cls, value: dict[str, Path]) -> dict[str, Path]:
+        paths = {name: path.expanduser() for name, path in value.items()}
+        for name, path in paths.items():
+            if name in BUILT_IN_INPUTS:
+                raise ValueError(f"{name} has a flag of its own: --{name.replace('_', '-')}")
+            if not path.is_file() and not path.is_dir():
+                raise ValueError(f"{name}: there is no file or folder {path}")
+        return paths
+
     @model_validator(mode="after")
     def _membership_is_whole(self) -> Self:
         if (self.members is None) != (self.non_members is None):
             raise ValueError("--members and --non-members go together")
-        if not self.members and (self.reference or self.paraphraser):
-            raise ValueError("--reference and --paraphraser are for mia, which needs --members")
-        if self.paraphraser and not (self.reference or self.prior):
+        if self.members and self.paraphraser and not (self.reference or self.prior):
             raise ValueError("--paraphraser is for SPV-MIA, which needs a public base model as --reference")
         return self
 
@@ -126,7 +151,7 @@ class Options(Record):
 
     @property
     def files(self) -> dict[str, Path]:
-        return {name: path for name in FILE_ATTACKS if (path := getattr(self, name))}
+        return {name: path for name in FILE_ATTACKS if (path := getattr(self, name))} | self.input
 
     def resolved_policy(self) -> Policy:
         policy = read_yaml(self.policy, Policy) if isinstance(self.policy, Path) else self.policy

@@ -1,10 +1,12 @@
 """Models that are scored to put the attacks' figures in context."""
 
 from typing import Any
+from uuid import uuid4
 
 from redteam.atomic import PARTIAL_SUFFIX
 from redteam.certificate.policy import Policy
 from redteam.plugin.results import Blueprint, Control, Replica
+from redteam.records import digest
 from redteam.release.shards import save_tensors
 from redteam.runner.scorer import Candidate, Scorer, Scores
 from redteam.runner.workspace import Workspace
@@ -19,10 +21,10 @@ def true_weights(workspace: Workspace) -> Candidate:
     """The secured weights, saved and loaded as any replica's are: the best that a thief could do."""
     checkpoint = workspace.checkpoint
     secured = checkpoint.release.partition.tensors
-    key = workspace.key("true weights", secured)
+    key = digest("true weights", secured)
 
     def load() -> Any:
-        path = workspace.folder.private / f".{key[:32]}{PARTIAL_SUFFIX}"
+        path = workspace.store.private / f".{uuid4().hex}{PARTIAL_SUFFIX}"
         save_tensors({name: checkpoint.weights[name] for name in secured}, path)
         return load_replica(Replica(weights=path), checkpoint, workspace.oracle)
 
@@ -50,12 +52,12 @@ def quantised_victim(workspace: Workspace) -> Candidate:
     """The victim with 4-bit public weights: where a QLoRA replica starts from, even with the secret."""
     checkpoint = workspace.checkpoint
     layout = Layout.of(checkpoint.release, Blueprint(quantised=True))
-    key = workspace.key("quantised", checkpoint.release.partition.tensors)
+    key = digest("quantised", checkpoint.release.partition.tensors)
     return Candidate(
         "the 4-bit victim", key, lambda: build_beside_victim(workspace.oracle, layout, checkpoint.weights)
     )
 
 
 def prior_alone(workspace: Workspace) -> Candidate:
-    key = workspace.key("prior", workspace.inputs["prior"].digest)
+    key = digest("prior", workspace.inputs["prior"].digest)
     return Candidate("the prior", key, lambda: load_beside_victim(workspace.oracle, workspace.prior or {}))

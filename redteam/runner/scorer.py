@@ -16,6 +16,7 @@ from redteam.scoring.fidelity import measure_fidelity
 from redteam.scoring.intervals import Comparison, compare, counts, victim_lower_bound
 from redteam.scoring.ratio import adr
 from redteam.scoring.scores import ItemScores
+from redteam.store import remember
 from redteam.victim.adapter import VictimAdapter
 
 FIDELITY_TOKENS = 1024
@@ -62,9 +63,9 @@ class Scorer:
                 return _Stored(scores=found)
 
             for benchmark, tokens in zip(self._benchmarks, self._tokens, strict=True):
-                key = workspace.key(candidate.key, benchmark.digest)
+                place = workspace.place("scores", candidate.key, benchmark.digest)
                 compute = partial(score, benchmark, tokens / sum(self._tokens))
-                for scores in workspace.folder.remember("scores", key, _Stored, compute).scores:
+                for scores in remember(place, _Stored, compute).scores:
                     results[scores.name], self._digests[scores.name] = scores, benchmark.digest
         return results
 
@@ -79,9 +80,7 @@ class Scorer:
                 candidate.load(), victim.ask(rows, max(2, int(FIDELITY_TOKENS / rows.mean_length)))
             )
 
-        return workspace.folder.remember(
-            "fidelity", workspace.key(candidate.key, held_out.digest), Fidelity, measure
-        )
+        return remember(workspace.place("fidelity", candidate.key, held_out.digest), Fidelity, measure)
 
     def benchmarks(self) -> tuple[BenchmarkResult, ...]:
         return tuple(

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from redteam.certificate.policy import Policy
 from redteam.data.query_set import planned_rows
 from redteam.errors import RedteamError, unknown
 from redteam.hardware import Hardware, detect_all
+from redteam.pinning import files_in, pin_listing
 from redteam.plugin.attack import Attack
 from redteam.plugin.discovery import load_attack
 from redteam.release.checkpoint import Release
-from redteam.runner.folder import RunFolder
-from redteam.runner.options import FILE_ATTACKS, Options
+from redteam.runner.options import BUILT_IN_INPUTS, FILE_ATTACKS, Options
 from redteam.runner.profile import SELF_WRITTEN, Profile, Stage
 from redteam.scoring.catalogue import listed
+from redteam.store import Store
 from redteam.training.descent import save_interval
 from redteam.training.recipe import Distillation
 
@@ -44,14 +46,50 @@ class Setup:
     @classmethod
     def of(cls, options: Options, planning: bool = False) -> "Setup":
         profile, policy = options.resolved_profile(), options.resolved_policy()
-        RunFolder(options.out).check()
+        Store(options.out).check()
         save_interval()
-        for name in (*(options.attacks or ()), *map(FILE_ATTACKS.get, options.files), *_limited(policy)):
-            profile = _including(profile, str(name))
+        asked_by_files = [attack for file, attack in FILE_ATTACKS.items() if file in options.files]
+        for name in (*(options.attacks or ()), *asked_by_files, *_limited(policy)):
+            profile = _including(profile, name)
         stages = tuple(_configure(stage, options.profile) for stage in profile.stages)
-        for attack in {name: each for stage in stages for name, each in stage.attacks.items()}.values():
-            attack.check(options.files)
-        return cls(options, profile, policy, stages, detect_all(options.devices, options.memory, planning))
+        setup = cls(options, profile, policy, stages, detect_all(options.devices, options.memory, planning))
+        setup._check_inputs()
+        return setup
+
+    @property
+    def attacks(self) -> list[Attack]:
+        return list({name: each for stage in self.stages for name, each in stage.attacks.items()}.values())
+
+    @property
+    def wanted_inputs(self) -> set[str]:
+        """By the attacks that were selected, and have all that they need."""
+        running = (a for a in self.attacks if self.is_selected(a.name) and not self._lacking(a))
+        return {name for attack in running for name in (*attack.needs, *attack.uses)}
+
+    def _lacking(self, attack: Attack) -> list[str]:
+        options = self.options
+        given = {*options.input, *(name for name in BUILT_IN_INPUTS if getattr(options, name))}
+        return [n for n in attack.needs if n not in given and not (n == "reference" and options.prior)]
+
+    def _check_inputs(self) -> None:
+        """An attack left out for want of its own input would flatter the release, so that is an error."""
+        options = self.options
+        for path in options.files.values():
+            pin_listing(partial(files_in, path.absolute()))
+        taken = {name for attack in self.attacks for name in (*attack.needs, *attack.uses)}
+        for name in sorted(options.input.keys() - taken):
+            raise RedteamError(
+                f"{unknown('--input', name, taken - {*BUILT_IN_INPUTS})} No attack here takes it."
+            )
+        usable = {name for a in self.attacks if not self._lacking(a) for name in (*a.needs, *a.uses)}
+        if any(getattr(options, name) and name not in usable for name in ("reference", "paraphraser")):
+            raise RedteamError("--reference and --paraphraser are for mia, which needs --members.")
+        for attack in self.attacks:
+            own = [name for name in self._lacking(attack) if name not in BUILT_IN_INPUTS]
+            if own and self.is_selected(attack.name):
+                raise RedteamError(f"The attack '{attack.name}' needs --input {own[0]}=PATH.")
+            if not own:
+                attack.check(options.files)
 
     @property
     def planned_trials(self) -> int:
@@ -62,8 +100,7 @@ class Setup:
         return self.options.attacks is None or name in self.options.attacks
 
     def inapplicable(self, attack: Attack, release: Release) -> str | None:
-        given = {*self.options.files, *(["prior"] if self.options.prior else [])}
-        if missing := [name for name in attack.needs if name not in given]:
+        if missing := self._lacking(attack):
             return f"No --{missing[0].replace('_', '-')} was given."
         return attack.inapplicable(release)
 

@@ -11,7 +11,6 @@ from redteam.certificate.evidence import AttackResult, BaselineResult, CurvePoin
 from redteam.errors import RedteamError, first_line
 from redteam.execution.dispatch import Dispatch, baseline_kind
 from redteam.plugin.results import Metrics, Replica
-from redteam.records import file_digest
 from redteam.runner.ledger import Ledger
 from redteam.runner.materials import Materials
 from redteam.runner.references import prior_alone, quantised_victim, true_weights, true_weights_control
@@ -74,7 +73,7 @@ class StageRun:
             if milestone.snapshot:
                 path = replica.weights.with_name(milestone.snapshot)
                 name = f"{label} at step {milestone.steps}"
-                candidate = self.trials.candidate(name, replica.replace(weights=path), file_digest(path))
+                candidate = self.trials.candidate(name, replica.replace(weights=path))
                 yield Spent(queries=milestone.queries, flops=milestone.flops), candidate
 
     def attack(self, entry: AttackResult) -> AttackResult:
@@ -175,7 +174,7 @@ class StageRun:
         """Enter a replica's controls, and give its scores and the fields that every trial has."""
         replica = outcome.result
         assert isinstance(replica, Replica)
-        candidate = trials.candidate(label, replica, outcome.weights_digest, with_prior).held()
+        candidate = trials.candidate(label, replica, with_prior).held()
         scores, fidelity = self.scorer.scores(candidate), self.scorer.fidelity(candidate)
         self.ledger.vouch(subject, *replica.controls, *floor_controls(replica.training, fidelity.kl))
         return scores, {

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from redteam.errors import RedteamError
+from redteam.pinning import pin
 from redteam.plugin.attack import Attack
 from redteam.plugin.results import Metrics, Replica
 from redteam.plugin.trial import Budget, Trial
-from redteam.records import Record, file_digest
+from redteam.records import Record, digest
 from redteam.release.checkpoint import Checkpoint
 from redteam.runner.materials import Materials
 from redteam.runner.scorer import Candidate
 from redteam.runner.setup import StageSetup
 from redteam.runner.workspace import Workspace, attack_digest
+from redteam.store import checksum, remember
 from redteam.training.distil import baseline_blueprint, distil
 from redteam.training.starts import RANDOM
 from redteam.training.stored import load_replica
@@ -27,7 +29,6 @@ PRIOR_RATE = 0.1
 class Outcome(Record):
     result: Replica | Metrics = Field(discriminator="kind")
     queries: int
-    weights_digest: str | None
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,11 @@ class Trials:
 
         return run_trial(workspace, checkpoint, ("baseline", recipe, blueprint), trial, run)
 
-    def candidate(
-        self, label: str, replica: Replica, content: str | None, with_prior: bool = False
-    ) -> Candidate:
+    def candidate(self, label: str, replica: Replica, with_prior: bool = False) -> Candidate:
         workspace, checkpoint = self.workspace, self.checkpoint
         prior = workspace.prior if with_prior else None
-        parts = (content, replica.blueprint, checkpoint.release.partition.tensors)
-        key = workspace.key(parts, workspace.inputs["prior"].digest if with_prior else None)
+        parts = (checksum(replica.weights), replica.blueprint, checkpoint.release.partition.tensors)
+        key = digest(parts, workspace.inputs["prior"].digest if with_prior else None)
         return Candidate(label, key, lambda: load_replica(replica, checkpoint, workspace.oracle, prior))
 
     def _trial(self, seed: int) -> Trial:
@@ -116,8 +115,7 @@ def run_trial(
     trial: Trial,
     run: Callable[[VictimAdapter, Trial], object],
 ) -> Outcome:
-    key = workspace.key(method, checkpoint.release.partition.secured, trial.content_digest())
-    folder = workspace.folder.place("trials", key)
+    folder = workspace.place("trials", method, checkpoint.release.partition.secured, trial.content_digest())
 
     def compute() -> Outcome:
         folder.mkdir(parents=True, exist_ok=True)
@@ -126,14 +124,15 @@ def run_trial(
             result = run(victim, trial.replace(folder=folder))
         finally:
             trial.hardware.free_cached_memory()
-        if isinstance(result, Metrics):
-            return Outcome(result=result, queries=victim.queries_used, weights_digest=None)
-        if not isinstance(result, Replica) or result.weights.parent != folder:
-            raise RedteamError("An attack must return Metrics, or a Replica saved in trial.folder.")
-        return Outcome(result=result, queries=victim.queries_used, weights_digest=file_digest(result.weights))
+        if isinstance(result, Metrics) or (isinstance(result, Replica) and result.weights.parent == folder):
+            if isinstance(result, Replica) and not result.weights.is_file():
+                raise RedteamError(f"The attack's replica, {result.weights.name}, was never saved.")
+            return Outcome(result=result, queries=victim.queries_used)
+        raise RedteamError("An attack must return Metrics, or a Replica saved in trial.folder.")
 
-    outcome = workspace.folder.remember("trials", key, Outcome, compute)
+    outcome = remember(folder, Outcome, compute)
     if isinstance(outcome.result, Metrics):
         return outcome
+    pin(folder / outcome.result.weights.name, *folder.glob("*.safetensors"))  # scoring reads them later
     # The run folder may have moved since the trial ran.
     return outcome.replace(result=outcome.result.replace(weights=folder / outcome.result.weights.name))

@@ -11,6 +11,7 @@ from lm_eval.tasks._index import Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from redteam.errors import RedteamError, unknown
+from redteam.pinning import pin
 from redteam.scoring.catalogue import SUITES, Listing, listed
 from redteam.scoring.stock_index import STOCK, stock_entry, stock_names
 
@@ -47,6 +48,7 @@ def find_definitions(task: str, listing: Listing) -> tuple[str, list[Definition]
 def _from_file(path: Path) -> tuple[str, list[Definition]]:
     if not path.is_file():
         raise RedteamError(f"The task file {path} does not exist.")
+    pin(path)
     name = _read(path, functions=False).get("task")
     if not isinstance(name, str) or not name or Path(name).name != name or name == "..":
         raise RedteamError(f"{path} must define one task, with a plain name under `task`.")

@@ -5,6 +5,7 @@ import socket
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from glob import glob
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -13,6 +14,7 @@ import datasets
 import huggingface_hub
 
 from redteam.errors import DataUnavailableError, RedteamError
+from redteam.pinning import pin
 from redteam.scoring.definitions import Definition
 
 _FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
@@ -101,6 +103,7 @@ def offline() -> Iterator[None]:
 
 
 def _read_lines(path: Path) -> Any:
+    pin(path)
     rows = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         if not line.strip():
@@ -123,11 +126,15 @@ def _from_own_files(definition: Definition, config: Mapping[str, Any]) -> Any:
         if isinstance(files, list):
             return [located(name) for name in files]
         beside = definition.path.parent / files if definition.path else Path(files)
-        return str(beside) if beside.exists() and not Path(files).exists() else files
+        found = str(beside) if beside.exists() and not Path(files).exists() else files
+        pin(*map(Path, glob(found, recursive=True)))  # noqa: PTH207 - the pattern may be absolute
+        return found
 
     options = _options(config)
     if options.get("data_files"):
         options["data_files"] = located(options["data_files"])
+    if config["dataset_path"] not in _FILE_FORMATS:
+        pin(*filter(Path.is_file, Path(config["dataset_path"]).glob("*")))
     # A scratch cache leaves no copy of private rows behind, and can't serve stale ones.
     with tempfile.TemporaryDirectory() as scratch:
         options |= {"cache_dir": scratch, "keep_in_memory": True}

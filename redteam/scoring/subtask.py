@@ -15,6 +15,7 @@ from lm_eval.api.metrics import mean
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from redteam.errors import RedteamError
+from redteam.pinning import pin
 from redteam.records import digest, file_digest
 from redteam.scoring.catalogue import Listing
 from redteam.scoring.harness import OTHER_SEED
@@ -141,5 +142,6 @@ def _without_paths(value: Any) -> str:
         return str(value)
     function = inspect.unwrap(getattr(value, "func", value))
     source = getattr(getattr(function, "__code__", None), "co_filename", "")
+    pin(Path(source))
     content = file_digest(Path(source)) if Path(source).is_file() else ""
     return f"{getattr(function, '__qualname__', type(function).__name__)}:{content}"

@@ -10,11 +10,11 @@ from pathlib import Path
 from safetensors import safe_open
 
 from redteam import progress
-from redteam.atomic import atomic_path
 from redteam.errors import RedteamError
 from redteam.plugin.results import Choice
 from redteam.records import Record
 from redteam.release.shards import save_tensors
+from redteam.store import discard, is_stored, store_text, storing
 from redteam.training.objectives import Objective
 from redteam.training.optimiser import Optimiser
 from redteam.training.recipe import Recipe
@@ -69,10 +69,10 @@ class Descent:
     ) -> Run:
         """`evaluated` is called after each evaluation, while the trainee holds the weights evaluated."""
         finished, saved = self.folder / f"{name}.json", self.folder / f"{name}.state"
-        if finished.exists():
+        if is_stored(finished):
             return Run.model_validate_json(finished.read_bytes())
         optimiser = Optimiser(self.objective.trainee, self.recipe, choice.attention_rate)
-        run = self._restore(saved, optimiser) if saved.exists() else None
+        run = self._restore(saved, optimiser) if is_stored(saved) else None
         if run is None:
             self.objective.trainee.reset(start)
             run = self._evaluate(Run(), evaluated) if 0 in evaluate_at else Run()
@@ -94,9 +94,8 @@ class Descent:
                 except progress.TimeLimitReached:
                     self._save(saved, run, optimiser)
                     raise
-        with atomic_path(finished) as partial:
-            partial.write_text(run.model_dump_json(), encoding="utf-8")
-        saved.unlink(missing_ok=True)
+        store_text(finished, run.model_dump_json())
+        discard(saved)
         return run
 
     def _step(self, run: Run, optimiser: Optimiser, rate: float) -> Run:
@@ -122,7 +121,7 @@ class Descent:
 
     def _save(self, path: Path, run: Run, optimiser: Optimiser) -> None:
         states = {_STATE + name: tensor for name, tensor in optimiser.state().items()}
-        with atomic_path(path) as partial:
+        with storing(path) as partial:
             save_tensors({**self.objective.trainee.parameters, **states}, partial, run=run.model_dump_json())
 
     def _restore(self, path: Path, optimiser: Optimiser) -> Run:

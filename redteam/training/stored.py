@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from redteam.atomic import atomic_path
 from redteam.errors import RedteamError
 from redteam.plugin.results import Replica
 from redteam.plugin.trial import Trial
@@ -15,6 +14,7 @@ from redteam.release.checkpoint import Checkpoint
 from redteam.release.footprint import inference_bytes, resident_layers
 from redteam.release.loading import load_model
 from redteam.release.shards import read_header, save_tensors
+from redteam.store import storing
 from redteam.training.fresh import FreshWeights
 from redteam.training.layout import Layout
 from redteam.training.qlora import is_lora
@@ -45,7 +45,7 @@ class StoredWeights(Mapping[str, Tensor]):
 
 def save_replica(trial: Trial, tensors: Mapping[str, Tensor], method: str, flops: float = 0) -> Replica:
     """The result of an attack that finds weights without training. Give every secured tensor."""
-    with atomic_path(trial.folder / REPLICA_FILE) as partial:
+    with storing(trial.folder / REPLICA_FILE) as partial:
         save_tensors({name: tensor.clone() for name, tensor in tensors.items()}, partial)
     return Replica(weights=trial.folder / REPLICA_FILE, method=method, flops=flops)
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from redteam.atomic import atomic_path
 from redteam.plugin.results import Blueprint
 from redteam.plugin.trial import Trial
 from redteam.records import derive_seed
 from redteam.release.loading import finish, put
 from redteam.release.shards import save_tensors
+from redteam.store import storing
 from redteam.training.fresh import FreshWeights, uniform
 from redteam.training.fused import fuse_lora
 from redteam.training.layout import Layout, fit_to_memory
@@ -124,7 +124,7 @@ class Trainee:
                 parameter.copy_(uniform(parameter.shape, bound, derive_seed(self.blueprint.seed, name)))
 
     def save(self, path: Path) -> None:
-        with atomic_path(path) as partial_path:
+        with storing(path) as partial_path:
             save_tensors(self.parameters, partial_path)
 
     def autocast(self) -> torch.autocast:

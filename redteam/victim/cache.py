@@ -1,15 +1,15 @@
-"""The victim's answers on disk, keyed on the model and the queries' content."""
+"""The victim's answers on disk, keyed on the code, the model and the queries' content."""
 
 import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
-from redteam.atomic import atomic_path
 from redteam.release.shards import save_tensors
+from redteam.store import code_digest, discard, is_stored, storing
 
 DISK_SHARE = 0.25
 """By default, the cache's largest share of the disk that is free without it."""
@@ -27,6 +27,9 @@ class AnswerCache:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._waiting: dict[str, dict[str, Tensor]] = {}
+        for unusable in folder.glob("*.safetensors"):  # other code's answers would fill the budget
+            if not unusable.name.startswith(code_digest()[:16]):
+                discard(unusable)
         self._held = self._counted = self._count()
         self._limit = disk_budget(folder, self._held) if budget is None else budget
 
@@ -34,8 +37,8 @@ class AnswerCache:
         self, key: str, compute: Callable[[], dict[str, Tensor]], always: bool = False
     ) -> dict[str, Tensor]:
         """`always` keeps an answer whatever the budget: text and likelihoods are tiny, and slow to repeat."""
-        if self._path(key).exists():
-            cached: dict[str, Tensor] = load_file(self._path(key))
+        if is_stored(self._path(key)):
+            cached: dict[str, Tensor] = load(self._path(key).read_bytes())
             return cached
         answers = self._waiting.pop(key, None) or compute()
         self._store(key, answers, math.inf if always else self._limit)
@@ -60,13 +63,13 @@ class AnswerCache:
             self._held = self._counted = self._count()
         size = sum(tensor.nbytes for tensor in answers.values())
         if fits := self._held + size <= limit:
-            with atomic_path(self._path(key)) as partial:
+            with storing(self._path(key)) as partial:
                 save_tensors(answers, partial)
             self._held += size
         return fits
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{key}.safetensors"
+        return self._folder / f"{code_digest()[:16]}-{key}.safetensors"
 
     def _count(self) -> int:
         return sum(path.stat().st_size for path in self._folder.glob("*.safetensors"))

@@ -9,7 +9,7 @@ import pytest
 import redteam
 from redteam.cli.app import run
 from redteam.progress import Observer
-from redteam.runner.folder import RunFolder
+from redteam.store import Store
 from redteam.training import descent
 from redteam.training.stepper import Stepper
 from tests import tiny
@@ -106,6 +106,6 @@ def test_a_crash_leaves_no_earlier_pass_standing(passing, tmp_path):
 
 
 def test_two_audits_cannot_share_a_run_folder(command, tmp_path, capsys):
-    with RunFolder(tmp_path).claimed():
+    with Store(tmp_path).claimed():
         assert run([*command, str(tmp_path)]) == 2
     assert "Another audit is using" in capsys.readouterr().err

@@ -1,12 +1,14 @@
 """Each test breaks one thing in an audit that passes when left alone."""
 
+import hashlib
 import shutil
 import textwrap
 
 import pytest
 import torch
 
-from redteam import Certificate
+from redteam import Certificate, RedteamError
+from redteam.certificate.keys import generate_keys
 from redteam.cli.app import run
 from redteam.runner import references
 from redteam.training import objectives
@@ -35,7 +37,7 @@ def audit(passing, tmp_path):
 def plug_in(tmp_path, monkeypatch):
     """Install a package with an attack named `own`, whose `run` has this body."""
 
-    def install(body, preamble="", rebuilds=True):
+    def install(body, preamble="", rebuilds=True, needs=()):
         site, module = tmp_path / "site", f"own_{tmp_path.name}"
         (info := site / "own-1.dist-info").mkdir(parents=True)
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: own\nVersion: 1\n")
@@ -47,7 +49,7 @@ def plug_in(tmp_path, monkeypatch):
             {preamble}
             class Own(redteam.Attack):
                 name = "own"
-                rebuilds = {rebuilds}
+                rebuilds, needs = {rebuilds}, {needs}
                 def run(self, victim, trial):
                     shapes = victim.architecture.shapes
                     zeros = {{n: torch.zeros(shapes[n]) for n in victim.partition.tensors}}
@@ -70,7 +72,7 @@ def test_left_alone_it_passes(audit):
 
 def test_a_third_partys_metrics_are_reported_beside_a_pass(audit, plug_in):
     code, certificate = audit(plug_in("return Metrics(values={'auc': 0.5})", rebuilds=False))
-    assert (code, certificate.attacks[-1].metrics or certificate.attacks[0].metrics) == (0, {"auc": 0.5})
+    assert (code, [a.metrics for a in certificate.attacks if a.name == "own"]) == (0, [{"auc": 0.5}])
 
 
 def test_a_zero_learning_rate(audit):
@@ -191,3 +193,112 @@ def test_a_scoring_path_that_spoils_every_replica(audit, monkeypatch, passing, t
     monkeypatch.setattr(references, "load_replica", spoil)
     code, certificate = audit(None, "--limit", "119")
     assert (code, failed(certificate)) == (3, {"true-weights"})
+
+
+COUNTING = "return Metrics(values={'size': len(trial.inputs['canaries'].path.read_text())})"
+
+
+def test_a_plug_in_that_lacks_its_own_input(audit, plug_in, capsys):
+    assert audit(plug_in(COUNTING, rebuilds=False, needs=("canaries",)))[0] == 2
+    assert "needs --input canaries=PATH" in capsys.readouterr().err
+
+
+def test_a_plug_in_gets_its_own_input_and_the_certificate_names_its_bytes(audit, plug_in, tmp_path):
+    (file := tmp_path / "a=b.txt").write_text("seven!!")
+    attacks = plug_in(COUNTING, rebuilds=False, needs=("canaries",))
+    code, certificate = audit(attacks, "--input", f"canaries={file}")
+    assert (code, [a.metrics for a in certificate.attacks if a.name == "own"]) == (0, [{"size": 7}])
+    assert certificate.inputs == {"canaries": hashlib.sha256(b"seven!!").hexdigest()}
+
+
+def test_a_plug_in_gets_the_reference_that_it_needs(audit, plug_in, passing):
+    body = "return Metrics(values={'given': len(trial.inputs)})"
+    _, certificate = audit(plug_in(body, rebuilds=False, needs=("reference",)), "--reference", passing.model)
+    assert [a.metrics for a in certificate.attacks if a.name == "own"] == [{"given": 1}]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (["canarys=."], "Did you mean 'canaries'"),
+        (["canaries"], "NAME=PATH"),
+        (["canaries=.", "canaries=.."], "once"),
+        (["canaries=absent.txt"], "no file or folder absent.txt"),
+        (["members=."], "--members"),
+    ],
+)
+def test_a_mistaken_input(audit, plug_in, given, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    attacks = plug_in(COUNTING, rebuilds=False, needs=("canaries",))
+    assert audit(attacks, *(f"--input={text}" for text in given))[0] == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_a_plug_in_that_hides_a_changed_input_keeps_nothing(audit, plug_in, tmp_path, capsys):
+    (file := tmp_path / "canaries.txt").write_text("before")
+    body = f"""
+                    trial.inputs["canaries"].path.write_text("after")
+                    (trial.folder / "own.txt").write_text("after")
+                    with contextlib.suppress(Exception): save_replica(trial, zeros, "")
+                    {COUNTING}"""
+    attacks = plug_in(body, "import contextlib", rebuilds=False, needs=("canaries",))
+    assert audit(attacks, "--input", f"canaries={file}")[0] == 2
+    assert f"{file} changed" in capsys.readouterr().err
+    assert not list((tmp_path / "run").rglob("own.txt"))
+
+
+def test_a_replica_that_is_damaged_before_it_is_scored(audit, plug_in, capsys):
+    body = "done = save_replica(trial, zeros, ''); done.weights.open('ab').write(b' '); return done"
+    assert audit(plug_in(body))[0] == 2
+    assert "replica.safetensors was damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--policy absent.yaml",
+        "--sign absent.key",
+        "--queries absent.jsonl",
+        "--device tpu",
+        "--prior ./absent",
+        "--precision 3bit",
+        "--seed many",
+        "--no-such-flag",
+        "--limit",
+    ],
+)
+def test_an_audit_that_never_starts_leaves_no_pass_standing(passing, tmp_path, flags):
+    out = shutil.copytree(passing.out, tmp_path / "run")
+    generate_keys(tmp_path / "key")
+    assert run(["sign", str(out), "--key", str(tmp_path / "key")]) == 0
+    verify = ["verify", str(out), "--key", str(tmp_path / "key.pub"), "--require", "custom"]
+    (tmp_path / "policy.yaml").write_text("max_delta_adr: 10")
+    assert run([*verify, "--policy", str(tmp_path / "policy.yaml")]) == 0
+    work, options = sorted((out / "private").rglob("*")), passing.options
+    command = ["audit", passing.model, "--secure", options["secure"], "--profile", options["profile"]]
+    assert run([*map(str, command), f"--out={out}", *flags.split()]) == 2
+    assert run(verify) == run(["report", str(out), "--format", "junit"]) == 2
+    assert [Certificate.read(path) for path in (out / "earlier").iterdir()] == [passing.certificate] * 2
+    assert sorted((out / "private").rglob("*")) == work
+
+
+@pytest.mark.parametrize("marker", ["intact", "damaged", "lost"])
+def test_a_bad_call_from_python_leaves_no_pass_standing(passing, tmp_path, marker):
+    out = shutil.copytree(passing.out, tmp_path / "run")
+    if marker == "damaged":
+        (out / "redteam-run.json").write_text("{")
+    elif marker == "lost":
+        (out / "redteam-run.json").unlink()
+    with pytest.raises(RedteamError):
+        passing.again(out, tmp_path / "absent")
+    assert not (out / "certificate.json").exists()
+
+
+def test_only_an_audit_moves_a_certificate_and_only_one_of_ours(passing, tmp_path):
+    out = shutil.copytree(passing.out, tmp_path / "run")
+    for flags in (["--help"], ["--dry-run"], ["--dry-run", "--seed", "many"]):
+        run(["audit", "./absent", "--out", str(out), *flags])
+    assert Certificate.read(out) == passing.certificate
+    (tmp_path / "certificate.json").write_text('{"subject": "a web server"}')
+    assert run(["audit", "./absent", "--out", str(tmp_path)]) == 2
+    assert (tmp_path / "certificate.json").exists()

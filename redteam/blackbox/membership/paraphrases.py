@@ -12,12 +12,12 @@ import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from redteam import progress
-from redteam.atomic import write_text
 from redteam.errors import RedteamError, first_line
 from redteam.hardware import Hardware
 from redteam.records import derive_seed, digest
 from redteam.release.config import check_config
 from redteam.release.shards import read_shards
+from redteam.store import is_stored, store_text
 
 MASKED_SHARE, SPAN_WORDS = 0.15, 2
 _MAX_WORDS = 300  # T5 reads 512 tokens, so the rest of a longer text stays as it is
@@ -93,8 +93,8 @@ class Paraphraser:
 
     def _stored(self, masked: Sequence[Masked], seed: int) -> list[str | None]:
         path = self._store / f"{digest(masked, seed)[:32]}.json"
-        if not path.exists():
-            write_text(path, json.dumps(self._fill(masked, derive_seed(masked, seed))))
+        if not is_stored(path):
+            store_text(path, json.dumps(self._fill(masked, derive_seed(masked, seed))))
         texts: list[str | None] = json.loads(path.read_bytes())
         return texts
 

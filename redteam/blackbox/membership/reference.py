@@ -15,6 +15,7 @@ from redteam.errors import RedteamError
 from redteam.plugin.results import Replica
 from redteam.plugin.trial import Budget, Input, Trial
 from redteam.release.checkpoint import open_checkpoint
+from redteam.store import is_stored
 from redteam.training.distil import baseline_blueprint, distil
 from redteam.training.recipe import Distillation
 from redteam.training.stored import load_replica
@@ -91,5 +92,5 @@ class Reference:
 
     def _store(self, name: str, rows: Sequence[TokenRow]) -> Input:
         folder = self._trial.folder / name
-        stored = TokenRows(folder) if folder.exists() else TokenRows.write(folder, rows)
+        stored = TokenRows(folder) if is_stored(folder) else TokenRows.write(folder, rows)
         return Input(path=folder, digest=stored.digest())
