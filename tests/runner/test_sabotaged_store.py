@@ -75,9 +75,10 @@ def interrupted(learned, tmp_path_factory):
         "attacks": {"ft-closed": {"batch_rows": 4}},
     } | brief
     options = {
-        "secure": "1.self_attn.k_proj",
+        "secure": "3.self_attn.k_proj",
         "profile": tiny.write_profile(folder / "profile", **stage),
         "device": "cpu",
+        "precision": "full",
     }
     step, out = Stepper.step, folder / "run"
 
