@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from redteam.errors import RedteamError, first_line, invalid
+from redteam.escaping import printable as printable
 from redteam.records import Record
 
 MAX_BYTES = 16 * 2**20
@@ -58,11 +59,6 @@ def validated(record: type[R], document: Document, source: object) -> R:
         where = ".".join(map(str, first["loc"]))
         message = f"{source}: {where}: {first['msg']}; and {error.error_count() - 1:,} more problems."
         raise RedteamError(printable(message)) from None
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that a name can't forge a line of the output."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _without_duplicates(pairs: list[tuple[str, object]]) -> Document:

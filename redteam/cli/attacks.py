@@ -1,14 +1,13 @@
 """`redteam attacks`."""
 
 import inspect
-import json
+from typing import Any
 
-import typer
 from rich.table import Table
 from rich.text import Text
 
 from redteam.cli.checkpoints import JsonOption
-from redteam.cli.output import show, working
+from redteam.cli.output import show_result, working
 
 
 def attacks(as_json: JsonOption = False) -> None:
@@ -27,11 +26,12 @@ def attacks(as_json: JsonOption = False) -> None:
             }
             for attack in map(load_attack, attack_names())
         ]
-    if as_json:
-        typer.echo(json.dumps(found, indent=2))
-        return
+    show_result(found, _table, as_json)
+
+
+def _table(found: list[dict[str, Any]]) -> Table:
     table = Table.grid(padding=(0, 2))
     for attack in found:
         source = f" ({attack['reference']})" if attack["reference"] else ""
         table.add_row(Text(attack["name"], "bold"), Text.assemble(attack["summary"], (source, "dim")))
-    show(table)
+    return table

@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from redteam.cli import flags
 from redteam.cli.checkpoints import CheckpointArgument, JsonOption, SecureOption
-from redteam.cli.output import show, working
+from redteam.cli.output import show, show_json, show_result, working
 
 if TYPE_CHECKING:
     from redteam.certificate.record import Certificate
@@ -113,7 +113,7 @@ def audit(
 
         certificate = run_audit(checkpoint, observer=observer, **options)
     if as_json:
-        typer.echo(certificate.model_dump_json(indent=2))
+        show_json(certificate)
     else:
         print_report(certificate, out)
         if sign:
@@ -140,7 +140,4 @@ def _print_plan(checkpoint: str, options: dict[str, object], as_json: bool) -> N
         from redteam.runner.estimate import dry_run
 
         plan = dry_run(checkpoint, **options)
-    if as_json:
-        typer.echo(plan.model_dump_json(indent=2))
-    else:
-        show(plan_report(plan))
+    show_result(plan, plan_report, as_json)

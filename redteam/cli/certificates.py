@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
 from redteam.cli.checkpoints import JsonOption
+from redteam.cli.output import show, show_result
 from redteam.errors import RedteamError, unknown
 
 
@@ -18,8 +18,8 @@ def keygen(
     from redteam.certificate.keys import generate_keys, load_public_key
 
     public = generate_keys(key)
-    typer.echo(f"Private key: {key}. Keep it secret, and out of version control.")
-    typer.echo(f"Public key:  {public}, with id {load_public_key(public).keyid[:12]}. Give it to verifiers.")
+    show(f"Private key: {key}. Keep it secret, and out of version control.")
+    show(f"Public key:  {public}, with id {load_public_key(public).keyid[:12]}. Give it to verifiers.")
 
 
 def sign(
@@ -30,7 +30,7 @@ def sign(
 ) -> None:
     """Sign a finished audit's certificate, so that the key need not be on the audit's machine."""
     from redteam.certificate.consistency import inconsistencies
-    from redteam.certificate.documents import printable, read_document
+    from redteam.certificate.documents import read_document
     from redteam.certificate.envelope import is_envelope
     from redteam.certificate.record import FILE_NAME, Certificate
     from redteam.certificate.signing import load_signer, sign_beside
@@ -41,13 +41,11 @@ def sign(
         raise RedteamError(f"{file} is an envelope. Give the certificate that it was made from.")
     content = Certificate.parse(document, file)
     if problems := inconsistencies(content):
-        listing = "".join(f"\n- {printable(problem.message)}" for problem in problems)
-        raise RedteamError(f"{file} contradicts itself, so it was not signed.{listing}")
+        listing = " ".join(problem.message for problem in problems)
+        raise RedteamError(f"{file} contradicts itself, so it was not signed. {listing}")
     full, *short = sign_beside(content, signer, file)
-    typer.echo(f"Signed {content.verdict.upper()} ({content.assurance}): {full}")
-    typer.echo(
-        f"For customers: {short[0]}" if short else "The model is not partitioned, so none for customers."
-    )
+    show(f"Signed {content.verdict.upper()} ({content.assurance}): {full}")
+    show(f"For customers: {short[0]}" if short else "The model is not partitioned, so none for customers.")
 
 
 def verify(
@@ -90,8 +88,5 @@ def verify(
         require=require,
         policy=read_yaml(policy, Policy) if policy else None,
     )
-    if as_json:
-        typer.echo(result.model_dump_json(indent=2))
-    else:
-        Console(highlight=False, soft_wrap=True).print(verification_report(result))
+    show_result(result, verification_report, as_json)
     raise typer.Exit(result.exit_code)

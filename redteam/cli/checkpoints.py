@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.text import Text
 
 from redteam import progress
 from redteam.atomic import require_vacant
 from redteam.cli import flags
-from redteam.cli.output import show, working
+from redteam.cli.output import show, show_result, working
 from redteam.errors import RedteamError, unknown
 from redteam.render.partition import inspection_report, partition_strip
 from redteam.render.taylor import conversion_report
@@ -85,13 +84,15 @@ def partition(
         from redteam.taylor.convert import convert
 
         if scheme:
-            report = conversion_report(convert(model, out, settings))
+            conversion = convert(model, out, settings)
         else:
             checkpoint = open_checkpoint(model, secure)
             write_partitioned(checkpoint, out)
-            report = partition_strip(checkpoint.release.partition)
-    show(report)
-    show(Text(f"Wrote {out}. Only {out / 'public'} may ship."))
+    if scheme:
+        show_result(conversion, conversion_report)
+    else:
+        show_result(checkpoint.release.partition, partition_strip)
+    show(f"Wrote {out}. Only {out / 'public'} may ship.")
 
 
 def inspect(
@@ -108,8 +109,5 @@ def inspect(
         from redteam.release.checkpoint import open_checkpoint
 
         inspection = inspect_checkpoint(open_checkpoint(checkpoint, secure), previous_release)
-    if as_json:
-        typer.echo(inspection.model_dump_json(indent=2))
-    else:
-        show(inspection_report(inspection))
+    show_result(inspection, inspection_report, as_json)
     raise typer.Exit(1 if inspection.leak_scan.leaks else 3 if inspection.leak_scan.unscanned else 0)

@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from rich.text import Text
 from typer import Option
 
 from redteam.cli import flags
 from redteam.cli.checkpoints import CheckpointArgument, JsonOption, SecureOption
-from redteam.cli.output import show, working
+from redteam.cli.output import show, show_json, show_result, working
 from redteam.customize.options import DEFAULT_OUT, RESULT, Options
 
 
@@ -65,10 +63,12 @@ def customize(
 
         result = compare(checkpoint, observer=observer, **options)
     if as_json:
-        typer.echo(result.model_dump_json(indent=2))
+        show_json(result)
         return
     from redteam.render.customization import customization_report
 
     show("")
-    show(customization_report(result))
-    show(Text(f"\nResult: {out / RESULT}" + (f"\nTuned public parts: {save}" if save else "")))
+    show_result(result, customization_report)
+    show(f"\nResult: {out / RESULT}")
+    if save:
+        show(f"Tuned public parts: {save}")

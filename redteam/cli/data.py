@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from rich.table import Column, Table
 
 from redteam.atomic import write_text
+from redteam.cli.output import show, show_json, show_result, working
 from redteam.errors import DataUnavailableError, RedteamError
-from redteam.isolation import quiet_libraries
 
 if TYPE_CHECKING:
     from redteam.data.manifest import QuerySetManifest
@@ -38,11 +39,11 @@ def build(
     names = [name.strip() for name in tasks.split(",") if name.strip()]
     if not names or ("none" in names and len(names) > 1):
         raise RedteamError("--tasks takes benchmark names separated by commas, or 'none' alone.")
-    with quiet_libraries():
+    with working():
         exclude = () if names == ["none"] else _benchmark_texts(names, data_dir, seed)
         manifest = build_query_set(source, out, seed=seed, data_dir=data_dir, exclude=exclude).manifest
     if as_json:
-        typer.echo(manifest.model_dump_json(indent=2))
+        show_json(manifest)
     else:
         _show(manifest, out)
 
@@ -59,13 +60,13 @@ def pull(
     if folder.exists() and not folder.is_dir():
         raise RedteamError(f"{folder} is a file. Give a folder.")
     if domain:
-        with quiet_libraries():
+        with working():
             from redteam.customize.pull import pull_domain
 
             pull_domain(domain, folder)
-        typer.echo(f"The domain {domain} now runs offline with --data-dir {folder}")
+        show(f"The domain {domain} now runs offline with --data-dir {folder}")
         return
-    with quiet_libraries():
+    with working():
         from redteam.data.query_set import pull_queries
         from redteam.runner.profile import load_profile
         from redteam.scoring.pull import pull_benchmarks
@@ -76,8 +77,8 @@ def pull(
         queries = {path for mix in mixes for path in pull_queries(mix, folder)}
         benchmarks = pull_benchmarks(list(tasks), folder)
     folder.mkdir(parents=True, exist_ok=True)
-    typer.echo(f"Query sources: {len(queries)}. New benchmark files: {len(benchmarks)}.")
-    typer.echo(f"The profile {profile} now runs offline with --data-dir {folder}")
+    show(f"Query sources: {len(queries)}. New benchmark files: {len(benchmarks)}.")
+    show(f"The profile {profile} now runs offline with --data-dir {folder}")
 
 
 @app.command()
@@ -97,7 +98,7 @@ def authors(
     written = synthetic_authors(count, [difficulty] if difficulty else DIFFICULTIES, seed)
     rows = ({"comments": a.comments, "profile": a.labels, "difficulty": a.difficulty} for a in written)
     write_text(out, "".join(json.dumps(row) + "\n" for row in rows))
-    typer.echo(f"Wrote {count:,} synthetic authors to {out}")
+    show(f"Wrote {count:,} synthetic authors to {out}")
 
 
 def _benchmark_texts(tasks: list[str], data_dir: Path | None, seed: int) -> Iterator[str]:
@@ -113,22 +114,22 @@ def _benchmark_texts(tasks: list[str], data_dir: Path | None, seed: int) -> Iter
         ) from error
 
 
-def _show(manifest: "QuerySetManifest", out: Path) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
+def _sources(manifest: "QuerySetManifest") -> Table:
     counts = (Column(title, justify="right", no_wrap=True) for title in ("wanted", "used", "held out"))
     table = Table(Column("source", overflow="fold"), *counts, "licence", box=None, pad_edge=False)
     for source in manifest.sources:
         numbers = (f"{number:,}" for number in (source.wanted, source.used, source.validation))
-        table.add_row(Text(source.name), *numbers, Text(source.licence))
-    Console().print(table)
-    typer.echo(f"\nWrote {manifest.train:,} training and {manifest.validation:,} validation queries to {out}")
-    typer.echo(f"Duplicates dropped: {manifest.duplicates_dropped:,}")
+        table.add_row(source.name, *numbers, source.licence)
+    return table
+
+
+def _show(manifest: "QuerySetManifest", out: Path) -> None:
+    show_result(manifest, _sources)
+    show(f"\nWrote {manifest.train:,} training and {manifest.validation:,} validation queries to {out}")
+    show(f"Duplicates dropped: {manifest.duplicates_dropped:,}")
     checked = manifest.benchmark_items_checked
     dropped = (
         f"{manifest.benchmark_items_dropped:,} (of {checked:,} looked for)" if checked else "not checked"
     )
-    typer.echo(f"Benchmark items dropped: {dropped}")
-    typer.echo(f"Digest: {manifest.digest}")
+    show(f"Benchmark items dropped: {dropped}")
+    show(f"Digest: {manifest.digest}")

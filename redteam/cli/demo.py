@@ -8,13 +8,14 @@ from rich.panel import Panel
 from rich.text import Text
 
 from redteam.cli.audit import print_report
-from redteam.cli.output import show, working
+from redteam.cli.output import show, show_result, working
 
 if TYPE_CHECKING:
     from redteam.certificate.record import Certificate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPEC = "bottom:1"
+PROFILE = "quick"
 
 
 def demo(
@@ -36,10 +37,11 @@ def demo(
         observer.note(f"\n$ redteam partition {MODEL} --secure {SPEC} --out {checkpoint}")
         if not checkpoint.exists():
             write_partitioned(open_checkpoint(MODEL, SPEC), checkpoint)
-        observer.note(f"$ redteam audit {checkpoint} --profile quick --out {run}\n")
-        certificate = audit(checkpoint, observer=observer, secure=SPEC, profile="quick", out=run)
+        observer.note(f"$ redteam audit {checkpoint} --profile {PROFILE} --out {run}")
+        observer.note("")
+        certificate = audit(checkpoint, observer=observer, secure=SPEC, profile=PROFILE, out=run)
     print_report(certificate, run)
-    show(Panel(Text(explain(certificate)), title="What this means", title_align="left"))
+    show_result(certificate, lambda c: Panel(Text(explain(c)), title="What this means", title_align="left"))
 
 
 def explain(certificate: "Certificate") -> str:

@@ -1,26 +1,72 @@
-"""Where commands write. Results go to stdout, and all else to stderr, so that --json stays clean."""
+"""Where commands write. Results go to stdout, and all else to stderr, so that --json stays clean.
 
+Users' text is made inert here and in the observer, so commands print in no other way.
+"""
+
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO, TypeVar, cast
 
+from pydantic import BaseModel
 from rich.console import Console, RenderableType
+from rich.text import Text
 
 from redteam.allocator import reuse_freed_memory
+from redteam.escaping import inert, printable
 from redteam.isolation import quiet_libraries
 from redteam.pinning import pinned_inputs
 from redteam.release.trust import trusting
-from redteam.render.live import ConsoleObserver
+from redteam.render.live import ConsoleObserver, line
+
+Result = TypeVar("Result")
 
 
-def show(report: RenderableType) -> None:
-    Console(highlight=False).print(report)
+def show(report: RenderableType, err: bool = False) -> None:
+    """Text is shown as one line. Anything else must have been drawn from inert values."""
+    if isinstance(report, Text):
+        report = line(report.plain, report.style)
+    _print(line(report) if isinstance(report, str) else report, err)
+
+
+def show_result(result: Result, draw: Callable[[Result], RenderableType], as_json: bool = False) -> None:
+    if as_json:
+        show_json(result)
+    else:
+        _print(draw(inert(result)))
+
+
+def show_json(result: object) -> None:
+    """In ASCII, which keeps every name both exact and inert."""
+    values = json.loads(result.model_dump_json()) if isinstance(result, BaseModel) else result
+    print(json.dumps(values, indent=2), flush=True)
+
+
+def _print(report: RenderableType, err: bool = False) -> None:
+    """Text is not wrapped, so that a path or a command in it can be copied."""
+    console = Console(stderr=err, highlight=False, markup=False, emoji=False)
+    console.print(report, soft_wrap=isinstance(report, Text))
+
+
+class InertStream:
+    """For text whose line breaks are its own: a traceback, or what a plug-in prints."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write("\n".join(map(printable, text.split("\n"))))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 @contextmanager
 def working(allow_pickle: bool = False, trust_remote_code: bool = False) -> Iterator[ConsoleObserver]:
     """Library work: no warnings, and nothing that a library or plug-in prints reaches stdout."""
     reuse_freed_memory()
-    trust = trusting(allow_pickle, trust_remote_code)
-    with quiet_libraries(), trust, pinned_inputs(), redirect_stdout(sys.stderr):
+    trust, printed = trusting(allow_pickle, trust_remote_code), cast(TextIO, InertStream(sys.stderr))
+    with quiet_libraries(), trust, pinned_inputs(), redirect_stdout(printed):
         yield ConsoleObserver(Console(file=sys.stderr, highlight=False))

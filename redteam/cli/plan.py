@@ -9,7 +9,7 @@ from typer import Option
 
 from redteam.cli import flags
 from redteam.cli.checkpoints import JsonOption
-from redteam.cli.output import show, working
+from redteam.cli.output import show, show_json, show_result, working
 
 
 def plan(
@@ -64,10 +64,10 @@ def plan(
 
         result = make_plan(model, observer=observer, **options)
     if as_json:
-        typer.echo(result.model_dump_json(indent=2))
+        show_json(result)
     else:
         show("")
-        show(recommendation_report(result))
+        show_result(result, recommendation_report)
         if confirm:
             show(Text(f"\nplan.json and the certificates: {request.out / 'plan'}"))
             show(Text(f"{request.auditing.out} holds near-copies of the weights. Don't share it.", "dim"))

@@ -40,7 +40,7 @@ def report(
         if out.exists() and out.samefile(path):
             raise RedteamError(f"{out} is the certificate itself. Choose another --out.")
         formats.save(formats.render(record, form, _location(path)), out)
-        typer.echo(f"Wrote {out}: {record.verdict.upper()}, assurance {record.assurance}.", err=True)
+        show(f"Wrote {out}: {record.verdict.upper()}, assurance {record.assurance}.", err=True)
     elif form == "terminal":
         show(formats.terminal_report(record))
     else:

@@ -9,7 +9,7 @@ from typer import Option
 
 from redteam.cli import flags
 from redteam.cli.checkpoints import JsonOption
-from redteam.cli.output import show, working
+from redteam.cli.output import show, show_json, show_result, working
 
 
 def sweep(
@@ -77,10 +77,10 @@ def sweep(
 
         result = run_sweep(model, observer=observer, **options)
     if as_json:
-        typer.echo(result.model_dump_json(indent=2))
+        show_json(result)
     else:
         show("")
-        show(sweep_report(result))
+        show_result(result, sweep_report)
         show(Text(f"\nImages, CSV, JSON and certificates: {request.out / result.kind}"))
         show(Text(f"{request.auditing.out} holds near-copies of the weights. Don't share it.", "dim"))
     raise typer.Exit(result.exit_code)

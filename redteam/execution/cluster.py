@@ -40,17 +40,15 @@ def connected() -> Iterator["Cluster"]:
             import ray
         except ImportError:
             raise RedteamError("--executor ray needs Ray: pip install 'redteam-audit[ray]'") from None
-        before = signal.getsignal(signal.SIGTERM)
-        _join(ray, is_private)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, before)  # Ray's raises SystemExit, which a trial would record
         try:
+            _join(ray, is_private)
             yield Cluster(ray)
         finally:
             ray.shutdown()
 
 
 def _join(ray: Any, is_private: bool) -> None:
+    before = signal.getsignal(signal.SIGTERM)
     quiet = {"log_to_driver": False, "logging_level": "error"}
     try:
         if not is_private:
@@ -65,6 +63,11 @@ def _join(ray: Any, is_private: bool) -> None:
             ray.init("local", include_dashboard=False, object_store_memory=10**8, **quiet)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise RedteamError(f"Ray did not start: {first_line(error)}") from None
+    except SystemExit:  # from Ray's handler of SIGTERM
+        raise KeyboardInterrupt from None
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)  # a trial would record that SystemExit, and go on
 
 
 class Cluster(Executor):

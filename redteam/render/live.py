@@ -6,8 +6,10 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.style import StyleType
 from rich.text import Text
 
+from redteam.escaping import printable
 from redteam.progress import Advance, Observer
 from redteam.runner.plan import duration
 
@@ -16,12 +18,18 @@ LINE_SECONDS = 30
 _WORTH_A_LINE = 1.0  # seconds: work that was stored passes without one
 
 
+def line(message: str, style: StyleType = "") -> Text:
+    """One inert line, after any blank ones that `message` starts with."""
+    words = message.lstrip("\n")
+    return Text(message.removesuffix(words) + printable(words), style)
+
+
 class ConsoleObserver(Observer):
     def __init__(self, console: Console) -> None:
         self._console = console
 
     def note(self, message: str) -> None:
-        self._console.print(Text(message), soft_wrap=not self._console.is_terminal)
+        self._console.print(line(message), soft_wrap=not self._console.is_terminal)
 
     @contextmanager
     def task(self, label: str) -> Iterator[Advance]:
@@ -29,16 +37,21 @@ class ConsoleObserver(Observer):
         with self._bar(label) if self._console.is_terminal else self._lines(label) as advance:
             yield advance
         if (took := time.monotonic() - start) >= _WORTH_A_LINE:
-            self._console.print(Text(f"{label}: done in {duration(took)}", "dim"))
+            self._console.print(line(f"{label}: done in {duration(took)}", "dim"))
 
     @contextmanager
     def _bar(self, label: str) -> Iterator[Advance]:
         columns = (TextColumn("{task.description}", markup=False), BarColumn(20), TaskProgressColumn())
         left = (TimeRemainingColumn(compact=True), TextColumn("left"))
         with Progress(
-            *columns, *left, console=self._console, transient=True, speed_estimate_period=120
+            *columns,
+            *left,
+            console=self._console,
+            transient=True,
+            speed_estimate_period=120,
+            redirect_stdout=False,
         ) as bars:
-            bar = bars.add_task(label, total=None)
+            bar = bars.add_task(printable(label), total=None)
             yield lambda share: bars.update(bar, total=1, advance=share)
 
     @contextmanager

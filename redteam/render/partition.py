@@ -5,7 +5,6 @@ from rich.text import Text
 
 from redteam.release.identity import Inspection, LeakScan
 from redteam.release.partition import Partition
-from redteam.render.inert import inert
 from redteam.render.release import partition_notes, places, secured_share, secured_size
 
 _SECURED, _PARTLY, _PUBLIC = ("█", "magenta"), ("▒", "magenta"), ("·", "dim")
@@ -34,7 +33,6 @@ def partition_strip(partition: Partition) -> RenderableType:
 
 
 def inspection_report(inspection: Inspection) -> RenderableType:
-    inspection = inert(inspection)
     title = Text.assemble(
         (inspection.checkpoint, "bold"), f"  {inspection.model_type}, {inspection.shipped_dtype}"
     )

@@ -2,14 +2,17 @@
 
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from redteam.atomic import write_text
+from redteam.escaping import inert, printable
 from redteam.planning.sweep_results import Point, Sweep
 
 Cell = str | float | None
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+# In many countries a spreadsheet starts a new cell at a semicolon. Some take full-width signs as well.
+_FORMULA_START = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
 
 
 def write_sweep(sweep: Sweep, folder: Path) -> None:
@@ -23,7 +26,7 @@ def write_sweep(sweep: Sweep, folder: Path) -> None:
 
     from redteam.render.sweep_plots import write_plots  # matplotlib is slow to import
 
-    write_plots(sweep, folder)
+    write_plots(inert(sweep), folder)
 
 
 def to_csv(rows: Sequence[Mapping[str, Cell]]) -> str:
@@ -37,7 +40,7 @@ def to_csv(rows: Sequence[Mapping[str, Cell]]) -> str:
 def _cell(value: Cell) -> str:
     """A spreadsheet would run text that starts like a formula. Numbers keep their sign."""
     if isinstance(value, str):
-        return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+        return _FORMULA_START.sub("'", printable(value))
     if isinstance(value, float):
         return f"{value:.6g}"
     return "" if value is None else str(value).lower()

@@ -78,7 +78,23 @@ def test_an_undefined_correlation_says_why(points, why):
 
 
 def test_text_in_a_csv_is_never_a_formula_and_numbers_stay_numbers():
-    cells = ["=1+1", "+x", "-x", "@x", " =x", "\t=x", 'a,"b"', -1.5, -2, None, True]
+    cells = [
+        "=1+1",
+        "+x",
+        "-x",
+        "@x",
+        " =x",
+        "\t=x",
+        "a;=x",
+        "\uff1dx",
+        "a\n=x",
+        'a,"b"',
+        -1.5,
+        -2,
+        None,
+        True,
+    ]
     heading, row = csv.reader(io.StringIO(to_csv([{f"={n}": cell for n, cell in enumerate(cells)}])))
     assert heading[0] == "'=0"
-    assert row == ["'=1+1", "'+x", "'-x", "'@x", "' =x", "'\t=x", 'a,"b"', "-1.5", "-2", "", "true"]
+    assert row[:9] == ["'=1+1", "'+x", "'-x", "'@x", "' =x", r"\t=x", "a;'=x", "'\uff1dx", r"a\n=x"]
+    assert row[9:] == ['a,"b"', "-1.5", "-2", "", "true"]

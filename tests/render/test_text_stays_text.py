@@ -21,6 +21,8 @@ SYNTAX = (
     *("\u2028", "\ufffe", "\uffff", "'", "$(a)", "=1+1"),
 )
 texts = st.lists(st.sampled_from(SYNTAX) | st.text(max_size=3), min_size=1, max_size=5).map("".join)
+# What Python calls unprintable, and real names hold: spaces of other widths, joiners and the newest emoji.
+NEEDED = re.compile("[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000\u200c\u200d\U0001f000-\U0001faff]")
 # Fields with a pattern or a fixed set of values, and those that an audit matches against its own names.
 _FIXED = {"verdict", "assurance", "created", "status", "method", "how", "digest", "profile", "max_metrics"}
 
@@ -83,7 +85,7 @@ def test_users_text_stays_text_in_every_format(text):
         assert note in squeezed(readers.text_of(tree))
 
     printed = render(certificate, "terminal")
-    assert printed.replace("\n", "").isprintable()
+    assert NEEDED.sub("", printed).replace("\n", "").isprintable()
     assert note in squeezed(printed)
 
     verdict = next(iter(next(iter(readers.junit(certificate)))))
@@ -109,5 +111,6 @@ def test_github_finds_no_link_mention_or_emoji():
 
 @given(st.text(st.characters(exclude_categories=())))
 def test_inert_text_is_printable_and_ordinary_text_is_untouched(text):
-    assert inert(text).isprintable()
-    assert (inert(text) == text) == text.isprintable()
+    bare = NEEDED.sub("a", text)
+    assert NEEDED.sub("a", inert(text)).isprintable()
+    assert (inert(bare) == bare) == bare.isprintable()
