@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import redteam  # turns the libraries' telemetry off before any test imports them
-from tests import tiny
+from tests import generated_data, tiny
 
 # Tiny models gain nothing from threads, and the tests run in two processes.
 torch.set_num_threads(1)
@@ -18,7 +18,7 @@ os.environ["COLUMNS"] = "80"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+REAL_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 @pytest.fixture(autouse=True)
@@ -28,11 +28,14 @@ def quick_collection():
 
 
 @pytest.fixture(scope="session")
-def shared_data():
-    """Real benchmark and query rows, kept beside the checkout."""
-    if not (SHARED / "data").is_dir():
-        pytest.skip("needs the real benchmark and query rows in ../shared/data")
-    return SHARED / "data"
+def generated_rows(tmp_path_factory):
+    return generated_data.write(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(params=["generated", "real"] if REAL_DATA.is_dir() else ["generated"])
+def shared_data(request, generated_rows):
+    """A --data-dir of generated rows, and then one of real rows if they are kept beside the checkout."""
+    return REAL_DATA if request.param == "real" else generated_rows
 
 
 @pytest.fixture

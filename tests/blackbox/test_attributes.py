@@ -15,6 +15,7 @@ from redteam.blackbox.attributes.synthetic import DIFFICULTIES, synthetic_author
 from redteam.blackbox.prompts import text_tokens
 from redteam.cli.app import run
 from tests import tiny
+from tests.generated_data import row_count
 from tests.rig import rig
 
 
@@ -114,11 +115,10 @@ def test_a_bad_file_names_its_fault(row, cause, tmp_path):
         read_authors(tiny.write_rows(tmp_path / "a.jsonl", [*rows, row]))
 
 
-@pytest.mark.parametrize(
-    ("name", "count", "labels"), [("synthpai", 300, 8), ("llmprivacy_synthetic", 525, 1)]
-)
-def test_the_published_files_are_read(name, count, labels, shared_data):
-    authors = read_authors(shared_data / "privacy" / f"{name}.jsonl")
+@pytest.mark.parametrize(("name", "labels"), [("synthpai", 8), ("llmprivacy_synthetic", 1)])
+def test_the_published_files_are_read(name, labels, shared_data):
+    path = shared_data / "privacy" / f"{name}.jsonl"
+    authors, count = read_authors(path), row_count(path)
     assert (len(authors), {len(author.labels) for author in authors}) == (count, {labels})
     assert sum(map(len, Population(authors, 10, 0).questions)) >= 0.98 * count * labels
 

@@ -6,8 +6,9 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
+from redteam import Certificate
+from redteam.cli import demo
 from redteam.cli.app import run
-from redteam.cli.demo import explain
 from tests import tiny
 
 
@@ -125,6 +126,31 @@ def test_attacks_are_listed_with_their_settings(capsys):
     assert "linear-solve" in capsys.readouterr().out
 
 
+def test_the_demo_runs_to_its_fail_and_explains_it(learned, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "MODEL", str(learned))
+    monkeypatch.setattr(demo, "PROFILE", str(tiny.write_profile(tmp_path / "profile", attacks=["skip"])))
+    monkeypatch.setattr(demo, "SPEC", "top:1")
+    arguments = ["demo", "--out", str(tmp_path / "demo")]
+    assert run(arguments) == 0
+    printed = capsys.readouterr()
+    certificate = Certificate.read(tmp_path / "demo" / "run")
+    assert (certificate.verdict, certificate.partition.spec) == ("fail", "top:1")
+    assert f"$ redteam partition {learned} --secure top:1" in printed.err
+    assert " ".join(demo.explain(certificate).split()) in " ".join(printed.out.replace("│", " ").split())
+    assert "`redteam audit` would exit 1." in demo.explain(certificate)
+    assert run(arguments) == 0
+    assert Certificate.read(tmp_path / "demo" / "run").attacks == certificate.attacks
+
+
 def test_the_demo_explains_with_the_certificates_own_figures(passing):
     certificate = passing.certificate
-    assert f"{certificate.delta_adr.estimate:.0f} points" in explain(certificate)
+    (attack,) = (attack for attack in certificate.attacks if attack.id == certificate.deciding_trial)
+    (baseline,) = (baseline for baseline in certificate.baselines if baseline.id == attack.baseline_id)
+    # Figures that all differ, so that none can stand in for another.
+    delta = attack.delta_adr.replace(estimate=49.2, low=40, high=60)
+    attack = attack.replace(adr=61.4, delta_adr=delta, spent=attack.spent.replace(queries=1234))
+    said = demo.explain(certificate.replace(attacks=[attack], baselines=[baseline.replace(adr=12.2)]))
+    assert f"With 1,234 queries, {attack.name} built a replica that keeps 61% of the model's scores" in said
+    assert "With everything secured, the same budget got 12%." in said
+    assert "give away: 49 points, where 10 are allowed. In CI, `redteam audit` would exit 0." in said
+    assert demo.explain(certificate.replace(attacks=[])).startswith("No attack could be measured")

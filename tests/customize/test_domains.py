@@ -15,6 +15,7 @@ from redteam.scoring.catalogue import expand
 from redteam.scoring.definitions import find_definitions
 from tests import tiny
 from tests.customize.conftest import cue_rows
+from tests.generated_data import row_count
 
 ASKED = [{"role": "user", "content": "Name a colour."}]
 SENTIMENT = "What is the sentiment of this news? Please choose an answer from {negative/neutral/positive}."
@@ -101,13 +102,16 @@ def test_law_loads_its_tasks(untaught, tmp_path):
     assert (materials.data.rows, materials.tests[0].size) == (4, 14)
 
 
-def test_medical_loads_the_real_items(untaught, tmp_path, shared_data):
+def test_medical_loads_every_item(untaught, tmp_path, shared_data):
     domain = load_domain("medical")
     fill(tmp_path, domain)
     (tmp_path / "benchmarks").symlink_to(shared_data / "benchmarks")
     materials = prepare(domain, Options(domain="medical", data_dir=tmp_path), open_checkpoint(untaught, "0"))
 
-    assert [test.size for test in materials.tests] == [135, 272]
+    files = (
+        shared_data / "benchmarks/mmlu" / name / "test.jsonl" for name in ("anatomy", "professional_medicine")
+    )
+    assert [test.size for test in materials.tests] == list(map(row_count, files))
 
 
 def test_a_pulled_source_is_read_offline(tmp_path):

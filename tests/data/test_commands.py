@@ -25,7 +25,7 @@ def test_build_shows_counts_and_licence_as_written(tmp_path, write_queries, writ
     assert "Benchmark items dropped: not checked" in shown
 
 
-def test_build_keeps_real_benchmark_items_out(tmp_path, write_queries, shared_data):
+def test_build_keeps_benchmark_items_out(tmp_path, write_queries, shared_data):
     with (shared_data / "benchmarks" / "arc_easy" / "test.jsonl").open() as file:
         question = json.loads(file.readline())["question"]
     path = write_queries("a.jsonl", range(10))

@@ -5,6 +5,7 @@ import pytest
 from redteam.data.files import read_queries
 from redteam.data.layouts import to_query
 from redteam.data.query import Query, Turn
+from tests.generated_data import row_count
 
 ASK, REPLY, SYSTEM = Turn("user", "Hi"), Turn("assistant", "Hello"), Turn("system", "Be brief")
 MESSAGES = [ASK._asdict(), REPLY._asdict()]
@@ -85,10 +86,9 @@ def test_a_bad_row_gives_its_cause(fields, message):
         to_query(fields)
 
 
-@pytest.mark.parametrize(
-    ("name", "rows"), [("mmlu_auxiliary_standin", 8291), ("dolly", 2996), ("openorca", 284)]
-)
-def test_real_rows(shared_data, name, rows):
-    queries = list(read_queries(shared_data / "queries" / f"{name}.jsonl"))
-    assert len(queries) == rows
+@pytest.mark.parametrize("name", ["mmlu_auxiliary_standin", "dolly", "openorca"])
+def test_every_row_of_a_published_layout_is_read(shared_data, name):
+    path = shared_data / "queries" / f"{name}.jsonl"
+    queries = list(read_queries(path))
+    assert len(queries) == row_count(path)
     assert {query.turns[-1].role for query in queries} == {"assistant"}

@@ -190,8 +190,12 @@ def test_planning_needs_no_data_and_no_torch():
 
 
 def test_tasks_that_judge_themselves_or_lack_a_test_split(load, shared_data):
-    suite = load("sciq", "truthfulqa_mc2", "truthfulqa_gen", data_dir=shared_data, limit=5)
-    sciq, weighed, written = (benchmark._constants for benchmark in suite.benchmarks)
+    suite = load("sciq", "truthfulqa_mc2", data_dir=shared_data, limit=5)
+    sciq, weighed = (benchmark._constants for benchmark in suite.benchmarks)
     assert sciq == {"acc": 0.25}
     assert 0.3 < weighed["acc"] < 0.7
-    assert written["bleu_acc"] < 1
+
+
+def test_a_task_that_judges_written_answers_itself(load, generated_rows):
+    (written,) = load("truthfulqa_gen", data_dir=generated_rows, limit=5).benchmarks
+    assert written._constants["bleu_acc"] < 1
