@@ -49,6 +49,8 @@ def connected() -> Iterator["Cluster"]:
 
 def _join(ray: Any, is_private: bool) -> None:
     before = signal.getsignal(signal.SIGTERM)
+    # Ray's servers inherit this mask. If a signal to the whole group ended them first, Ray would exit 1 here.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
     quiet = {"log_to_driver": False, "logging_level": "error"}
     try:
         if not is_private:
@@ -68,6 +70,7 @@ def _join(ray: Any, is_private: bool) -> None:
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)  # a trial would record that SystemExit, and go on
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Cluster(Executor):

@@ -3,6 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from redteam.escaping import inert
 from redteam.release.identity import Inspection, LeakScan
 from redteam.release.partition import Partition
 from redteam.render.release import partition_notes, places, secured_share, secured_size
@@ -33,6 +34,7 @@ def partition_strip(partition: Partition) -> RenderableType:
 
 
 def inspection_report(inspection: Inspection) -> RenderableType:
+    inspection = inert(inspection)
     title = Text.assemble(
         (inspection.checkpoint, "bold"), f"  {inspection.model_type}, {inspection.shipped_dtype}"
     )

@@ -82,9 +82,9 @@ def test_an_audit_whose_progress_nobody_reads_keeps_its_verdict(learned, tmp_pat
 @pytest.mark.parametrize(
     ("signals", "attack", "flags"),
     [
-        ([signal.SIGHUP], "own", ["--device=cpu"]),
-        ([signal.SIGTERM, signal.SIGHUP], "ft-all", ["--device=cpu,cpu"]),
-        ([signal.SIGTERM], "own", ["--device=cpu", "--executor=ray"]),
+        ([signal.SIGTERM], "own", ["--device=cpu"]),
+        ([signal.SIGHUP], "ft-all", ["--device=cpu,cpu"]),
+        ([signal.SIGTERM, signal.SIGHUP], "own", ["--device=cpu", "--executor=ray"]),
     ],
     ids=["local", "devices", "ray"],
 )
@@ -118,7 +118,7 @@ def test_a_signal_stops_an_audit_as_ctrl_c_does(signals, attack, flags, learned,
     assert process.returncode == 130, said
     assert said.endswith("resumes from its last saved step if you run it again.\n")
     assert "Traceback" not in said
-    assert not [p for p in psutil.wait_procs(children, timeout=1)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    assert not [p for p in psutil.wait_procs(children, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE]
     assert not [*out.rglob("*.partial"), *out.glob("certificate*")]
     with RunFolder(out).claimed():
         pass
