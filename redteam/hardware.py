@@ -108,8 +108,10 @@ def matrix_rate(hardware: Hardware) -> float | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """The CPU allocator and cuBLAS raise a plain RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+    says_so = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _host_memory() -> int:

@@ -6,12 +6,12 @@ from typing import TypeVar
 import torch
 
 from redteam.errors import RedteamError
+from redteam.hardware import is_out_of_memory
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _SMALLEST_BATCH = 16
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
 class Batcher:
@@ -89,10 +89,7 @@ def _unless_out_of_memory(
     """Returning, rather than retrying in the handler, lets go of the tensors that the traceback holds."""
     try:
         return run(batch)
-    except (MemoryError, torch.OutOfMemoryError):
-        return None
-    except RuntimeError as error:
-        # The CPU allocator and cuBLAS raise a plain RuntimeError.
-        if any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
+    except Exception as error:
+        if is_out_of_memory(error):
             return None
         raise
