@@ -15,8 +15,8 @@ from benchmarks.speed.workload import Workload, serve
 from redteam.release.checkpoint import open_checkpoint
 from redteam.release.footprint import BATCH_TOKENS
 from redteam.scoring.catalogue import listed
+from redteam.scoring.definitions import STOCK
 from redteam.scoring.harness import contained
-from redteam.scoring.stock_index import STOCK
 from redteam.scoring.suite import load_suite
 from tests import tiny
 

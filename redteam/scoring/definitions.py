@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import lm_eval.tasks
 import yaml
 from lm_eval.config.group import GroupConfig
-from lm_eval.tasks._index import Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from redteam.errors import RedteamError, unknown
 from redteam.pinning import pin
 from redteam.scoring.catalogue import SUITES, Listing, listed
-from redteam.scoring.stock_index import STOCK, stock_entry, stock_names
+
+STOCK = Path(lm_eval.tasks.__file__).parent
+_manager = cache(lm_eval.tasks.TaskManager)  # it parses every task's file, so listed benchmarks do without it
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,8 @@ def find_definitions(task: str, listing: Listing) -> tuple[str, list[Definition]
         return task, [Definition(f"{task}_{sub}", path, Path(task, sub)) for sub, path in subtasks.items()]
     if task.endswith((".yaml", ".yml")):
         return _from_file(Path(task).expanduser())
-    if stock_entry(task) is None:
-        raise unknown("task", task, [*SUITES, *listed(), *stock_names()])
+    if task not in _manager().task_index:
+        raise unknown("task", task, [*SUITES, *listed(), *_manager().all_tasks])
     return task, list({found.name: found for found in _members(task, {})}.values())
 
 
@@ -59,8 +62,8 @@ def _members(member: str | Mapping[str, Any], overrides: Mapping[str, Any]) -> I
     """Flatten groups and tags, passing a group's settings down as lm-eval does."""
     inline = {"task": member} if isinstance(member, str) else dict(member)
     name = inline.get("group") or inline["task"]
-    entry = stock_entry(name)
-    if "group" in inline or (entry and entry.kind is Kind.GROUP):
+    entry = _manager().task_index.get(name)
+    if "group" in inline or name in _manager().all_groups:
         group = {**(entry.cfg if entry else {}), **({} if isinstance(member, str) else inline)}
         children = group["task"] if isinstance(group["task"], list) else entry.cfg["task"]
         own = {setting.name for setting in fields(GroupConfig)}
@@ -69,7 +72,7 @@ def _members(member: str | Mapping[str, Any], overrides: Mapping[str, Any]) -> I
             yield from _members(child, {**passed, **overrides})
         return
     overrides = {**overrides, **{key: value for key, value in inline.items() if key != "task"}}
-    if entry and entry.kind is Kind.TAG:
+    if name in _manager().all_tags:
         for child in sorted(entry.tags):
             yield from _members(child, overrides)
     else:
