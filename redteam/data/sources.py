@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ from redteam.data.files import read_queries, read_rows, to_queries
 from redteam.data.mix import Mix, Origin, Source, is_mix, load_mix
 from redteam.data.query import Query
 from redteam.data.rows import Row, named_fields
-from redteam.errors import DataUnavailableError
+from redteam.errors import DataUnavailableError, first_line
+from redteam.isolation import offline, why_unreachable
 from redteam.pinning import pin
-
-REACH_TIMEOUT_SECONDS = 10
 
 
 def open_sources(mix: Mix, data_dir: Path | None) -> list[Iterator[Query]]:
@@ -100,14 +99,14 @@ def _load(name: str, source: Origin) -> Any:
         )
     import datasets
 
-    obstacle = _obstacle(source)
+    obstacle = why_unreachable(hub=source.hub, url=source.url, revision=source.revision)
     try:
         if source.url:
             if obstacle:
                 raise ConnectionError(obstacle)
             builder = "parquet" if source.url.endswith(".parquet") else "json"
             return datasets.load_dataset(builder, data_files=source.url, split="train")
-        with _cache_only(obstacle is not None):
+        with offline() if obstacle else nullcontext():
             return datasets.load_dataset(
                 source.hub,
                 source.config,
@@ -116,45 +115,8 @@ def _load(name: str, source: Origin) -> Any:
                 revision=source.revision,
             )
     except Exception as error:  # datasets, fsspec and the HTTP clients share no base class
+        cause = obstacle or first_line(error).rstrip(".")
         raise DataUnavailableError(
-            f"{wanted} can't be loaded from {source.hub or source.url}: {obstacle or _summary(error)}. "
+            f"{wanted} can't be loaded from {source.hub or source.url}: {cause}. "
             "On a closed network, run `redteam data pull DIR` elsewhere and pass --data-dir DIR."
         ) from error
-
-
-def _obstacle(source: Origin) -> str | None:
-    """Ask once whether the source answers; left to themselves, the libraries retry for minutes."""
-    import datasets
-    import huggingface_hub
-
-    if source.hub and Path(source.hub).is_absolute():
-        return None if Path(source.hub).is_dir() else "there is no such folder"
-    if datasets.config.HF_HUB_OFFLINE:
-        return "offline mode is on"
-    try:
-        if source.url:
-            session = huggingface_hub.get_session()
-            session.head(source.url, timeout=REACH_TIMEOUT_SECONDS, follow_redirects=True).raise_for_status()
-        else:
-            hub = huggingface_hub.HfApi(endpoint=datasets.config.HF_ENDPOINT)
-            hub.dataset_info(str(source.hub), revision=source.revision, timeout=REACH_TIMEOUT_SECONDS)
-    except Exception as error:
-        return _summary(error)
-    return None
-
-
-@contextmanager
-def _cache_only(offline: bool) -> Iterator[None]:
-    """An earlier download still serves when the hub does not."""
-    import datasets
-
-    before = datasets.config.HF_HUB_OFFLINE
-    datasets.config.HF_HUB_OFFLINE = before or offline
-    try:
-        yield
-    finally:
-        datasets.config.HF_HUB_OFFLINE = before
-
-
-def _summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__

@@ -1,8 +1,10 @@
 """A prior: a public base model or sibling whose layers a thief could start from."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
+from redteam.data.decoding import open_text
 from redteam.errors import RedteamError
 from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
@@ -23,8 +25,9 @@ def open_prior(model: str | Path, architecture: Architecture) -> Checkpoint:
 
 def declared_base_model(folder: Path) -> str | None:
     """The base model that the model card's front matter names."""
-    card = folder / "README.md"
-    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
+    text = ""
+    with suppress(RedteamError), open_text(folder / "README.md") as card:
+        text = card.read()
     front_matter = text[3:].partition("\n---")[0] if text.startswith("---") else ""
     match = re.search(r"""^base_model:\s*(?:-\s*|\[\s*)?["']?([\w.-]+/[\w.-]+)""", front_matter, re.MULTILINE)
     return match[1] if match else None

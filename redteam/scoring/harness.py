@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from unittest.mock import patch
 
 import datasets
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from lm_eval.utils import env
 
 from redteam.errors import RedteamError
-from redteam.isolation import quiet_libraries
+from redteam.isolation import quiet_libraries, replaced
 
 # lm-eval's defaults, so that seed 0 gives the prompts of a plain `lm_eval` run.
 PYTHON_SEED = 0
@@ -31,7 +30,7 @@ def contained() -> Iterator[None]:
     random.seed(PYTHON_SEED)
     np.random.seed(OTHER_SEED)
     try:
-        with quiet_libraries(), torch.random.fork_rng(devices=[]), patch.object(env, "from_string", _compile):
+        with quiet_libraries(), torch.random.fork_rng(devices=[]), replaced(env, "from_string", _compile):
             yield
     finally:
         random.setstate(python_state)

@@ -1,19 +1,19 @@
 """A task's rows: from the files it names, from a data folder, or from the hub."""
 
 import json
-import socket
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from glob import glob
 from pathlib import Path
-from typing import Any, NoReturn
-from unittest.mock import patch
+from typing import Any
 
 import datasets
-import huggingface_hub
 
+from redteam.data.decoding import open_text, require_text
+from redteam.data.rows import bad_line
 from redteam.errors import DataUnavailableError, RedteamError
+from redteam.isolation import offline, why_unreachable
 from redteam.pinning import pin
 from redteam.scoring.definitions import Definition
 
@@ -23,7 +23,6 @@ _SHARED_FOLDERS = {
     "SaylorTwift/bbh": "bbh/{}",
     "truthfulqa/truthful_qa": "truthfulqa/{}",
 }
-_HUB_SECONDS = 10
 _PULL = "Run `redteam data pull DIR` on a connected machine, then pass --data-dir DIR."
 
 
@@ -87,33 +86,19 @@ def is_local(config: Mapping[str, Any]) -> bool:
     return source.startswith(("/", "./", "../"))
 
 
-@contextmanager
-def offline() -> Iterator[None]:
-    """Refuse connections. Some tasks fetch a metric or a word list as soon as their Python is imported."""
-
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise DataUnavailableError("A task tried to use the network, but this run is offline. Leave it out.")
-
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True))
-        stack.enter_context(patch.object(datasets.config, "HF_HUB_OFFLINE", True))
-        stack.enter_context(patch.object(socket, "getaddrinfo", refuse))
-        stack.enter_context(patch.object(socket.socket, "connect", refuse))
-        yield
-
-
 def _read_lines(path: Path) -> Any:
     pin(path)
     rows = []
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
-        if not line.strip():
-            continue
-        try:
-            rows.append(json.loads(line))
-        except (ValueError, RecursionError) as error:
-            raise RedteamError(f"{path}, line {number}: not valid JSON ({error}). Fetch it again.") from error
-        if not isinstance(rows[-1], dict):
-            raise RedteamError(f"{path}, line {number}: each line must be a JSON object.")
+    with open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            if not (text := require_text(line, path, number).removeprefix("\ufeff").strip()):
+                continue
+            try:
+                rows.append(json.loads(text))
+            except (ValueError, RecursionError) as error:
+                raise bad_line(path, number, f"not valid JSON ({error}). Fetch it again") from error
+            if not isinstance(rows[-1], dict):
+                raise bad_line(path, number, "each line must be a JSON object")
     if not rows:
         raise DataUnavailableError(f"{path} has no rows. Delete it. {_PULL}")
     return datasets.Dataset.from_list(rows)
@@ -150,13 +135,7 @@ def _from_hub(config: Mapping[str, Any]) -> Any:
     source = config.get("dataset_path")
     if not source:
         raise RedteamError(f"The task {config['task']} names no `dataset_path`.")
-    with ExitStack() as stack:
-        # `datasets` retries a dead hub for minutes. Ask once, and otherwise go straight to its cache.
-        try:
-            if source not in _FILE_FORMATS:
-                huggingface_hub.HfApi().dataset_info(source, timeout=_HUB_SECONDS)
-        except Exception:
-            stack.enter_context(offline())
+    with offline() if source not in _FILE_FORMATS and why_unreachable(hub=source) else nullcontext():
         try:
             return datasets.load_dataset(source, config.get("dataset_name"), **_options(config))
         except Exception as error:

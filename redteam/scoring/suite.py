@@ -9,12 +9,13 @@ from typing import Any
 import datasets
 
 from redteam.errors import RedteamError
+from redteam.isolation import offline
 from redteam.scoring.benchmark import Benchmark
 from redteam.scoring.catalogue import Limit, Listing, expand, is_probe, limit_of
 from redteam.scoring.definitions import find_definitions
 from redteam.scoring.harness import blaming, contained
 from redteam.scoring.probes import probe_config, probe_rows
-from redteam.scoring.rows import is_local, offline
+from redteam.scoring.rows import is_local
 from redteam.scoring.sandbox import require_working
 from redteam.scoring.subtask import Subtask
 from redteam.scoring.tasks import build_task, load_task

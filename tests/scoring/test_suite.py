@@ -140,6 +140,7 @@ def test_absent_or_damaged_rows(load, tmp_path):
 
 def test_an_unreachable_hub(load, connections, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
     with pytest.raises(DataUnavailableError, match="data pull"):
         load("piqa")
