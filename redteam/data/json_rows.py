@@ -73,7 +73,10 @@ def _too_deep(value: object) -> bool:
 
 
 class _Stream:
-    """A window on the file that holds at most one row and one chunk."""
+    """A window on the file that holds at most one row and one chunk.
+
+    ijson won't do: it counts no lines, refuses NaN, and changes text that has half a surrogate pair.
+    """
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self.path = path

@@ -66,7 +66,10 @@ def builtin_or_file(kind: str, name: str, folder: Path) -> Path:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars. In PyYAML's 1.1, `1e-3` is text, `010` is 8, `1:30` is 90 and `no` is false."""
+    """YAML 1.2's scalars. In PyYAML's 1.1, `1e-3` is text, `010` is 8, `1:30` is 90 and `no` is false.
+
+    ruamel.yaml won't do: it makes a date of `2024-06-01`, and lets a key come twice beside `<<`.
+    """
 
 
 _Loader.yaml_implicit_resolvers = {}
@@ -77,9 +80,7 @@ for _name, _pattern in (
     ("float", r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?"),
     ("merge", r"<<"),
 ):
-    _Loader.yaml_implicit_resolvers.setdefault(None, []).append(
-        (_TAG + _name, re.compile(rf"({_pattern})\Z"))
-    )
+    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"({_pattern})\Z"), None)
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
