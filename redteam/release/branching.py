@@ -28,33 +28,26 @@ class Tree:
             tokens += row[shared:]
             depths += range(shared, len(row))
         self.tokens = torch.tensor([tokens], device=device)
-        self.inputs: dict[str, Any] = {
-            "position_ids": torch.tensor([depths], device=device),
-            "attention_mask": _Ancestors.of(depths, device),
-        }
+        self.inputs = _Ancestors(depths, device).inputs(torch.tensor(depths, device=device))
 
 
 class _Ancestors(OwnAttention):
     """Each token attends to itself and to those on its path from the root."""
 
-    blocks: list[tuple[Tensor, Tensor]]
-    """For each block of positions, the keys that any of them sees, and which each one does."""
-
-    @classmethod
-    def of(cls, depths: Sequence[int], device: torch.device) -> "_Ancestors":
+    def __init__(self, depths: Sequence[int], device: torch.device) -> None:
         ends = [len(depths)] * len(depths)  # of each token's descendants
         path: list[int] = []
         for at, depth in enumerate(depths):
             while len(path) > depth:
                 ends[path.pop()] = at
             path.append(at)
-        mask, places, end = cls.blank(), torch.arange(len(depths)), torch.tensor(ends)
-        mask.blocks = []
+        places, end = torch.arange(len(depths)), torch.tensor(ends)
+        self.blocks: list[tuple[Tensor, Tensor]] = []
+        """For each block of positions, the keys that any of them sees, and which each one does."""
         for block in places.split(_BLOCK):
             keys = places[(places <= block[-1]) & (end > block[0])]
             seen = (keys <= block[:, None]) & (block[:, None] < end[keys])
-            mask.blocks.append((keys.to(device), seen.to(device)))
-        return mask
+            self.blocks.append((keys.to(device), seen.to(device)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         attended = [
@@ -63,4 +56,4 @@ class _Ancestors(OwnAttention):
             ).transpose(1, 2)
             for asking, (keys, seen) in zip(query.split(_BLOCK, 2), self.blocks, strict=True)
         ]
-        return torch.cat(attended, 1).transpose(1, 2)
+        return torch.cat(attended, 1).squeeze(0)

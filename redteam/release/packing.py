@@ -1,19 +1,18 @@
 """Rows of different lengths in one forward pass, with no work spent on padding."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import repeat_kv
 
 from redteam.data.batching import by_length
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 PLAIN_FAMILIES = frozenset(
     {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3"}
@@ -21,7 +20,7 @@ PLAIN_FAMILIES = frozenset(
 """Their positions meet only in attention, and a layer hands on only its output. Each is tested for both."""
 
 
-def packs(model: "PreTrainedModel", longest: int) -> bool:
+def packs(model: PreTrainedModel, longest: int) -> bool:
     """Not past a sliding window, nor where the longest row would change the others' rotary scale."""
     config = model.config
     rope = getattr(config, "rope_parameters", None) or {}
@@ -35,7 +34,7 @@ def packs(model: "PreTrainedModel", longest: int) -> bool:
     )
 
 
-def groups(model: "PreTrainedModel", lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+def groups(model: PreTrainedModel, lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
     """Positions in `lengths`, longest first, in batches of at most `max_tokens` (or one row)."""
     if not packs(model, max(lengths, default=0)):
         yield from by_length(lengths, max_tokens)
@@ -55,7 +54,7 @@ def groups(model: "PreTrainedModel", lengths: Sequence[int], max_tokens: int) ->
 class Batch:
     """Rows as a trunk takes them: end to end where the model allows it, and else padded on the right."""
 
-    def __init__(self, model: "PreTrainedModel", rows: Sequence[Sequence[int]], device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, rows: Sequence[Sequence[int]], device: torch.device) -> None:
         self.lengths = [len(row) for row in rows]
         self._device = device
         self._is_even = len(set(self.lengths)) == 1
@@ -67,10 +66,7 @@ class Batch:
         """What the trunk needs beside the tokens."""
         if self._is_packed:
             positions = torch.cat([torch.arange(length) for length in self.lengths])
-            self.inputs = {
-                "position_ids": positions[None].to(device),
-                "attention_mask": _Rows.of(self.lengths),
-            }
+            self.inputs = _Rows(self.lengths).inputs(positions.to(device))
 
     @cached_property
     def real(self) -> Tensor:
@@ -92,46 +88,35 @@ class Batch:
         return torch.tensor(found, dtype=torch.long, device=self._device)
 
 
-class OwnAttention(Tensor):
-    """Stands in for the attention mask of rows laid end to end, and does the attention itself.
+class OwnAttention:
+    """Does the attention of rows laid end to end. A mask would cost the square of the batch's length."""
 
-    A real mask would cost the square of the whole batch's length. Any use of this one but in attention
-    raises, so a model can't read it as a mask that lets rows see each other.
-    """
-
-    @classmethod
-    def blank(cls) -> Self:
-        return torch.empty((1, 1, 0, 0), dtype=torch.bool).as_subclass(cls)
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is scaled_dot_product_attention:
-            options = {name: value for name, value in (kwargs or {}).items() if name != "is_causal"}
-            return options.pop("attn_mask").attend(*args, options)
-        if func is Tensor.to and isinstance(
-            args[0], cls
-        ):  # as accelerate does to an offloaded layer's inputs
-            return args[0]
-        if func.__name__ in ("__get__", "dim", "size"):
-            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        raise RuntimeError(f"The mask of packed rows is only for attention, and {func.__name__} got it.")
+    def inputs(self, positions: Tensor) -> dict[str, Any]:
+        """For the trunk. The empty mask fits no batch, so attention that passes this object by raises."""
+        empty = torch.empty((1, 1, 0, 0), dtype=torch.bool)
+        return {"position_ids": positions[None], "attention_mask": empty, "own_attention": self}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        """Each is [1, heads, positions, size]."""
+        """Each is [1, heads, positions, size], and the result is [positions, heads, size]."""
         raise NotImplementedError
 
 
-class _Rows(OwnAttention):
-    runs: list[tuple[int, int]]
-    """The length and the number of each run of equally long rows."""
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Any:
+    if (own := kwargs.get("own_attention")) is None:
+        return _SDPA(module, query, key, value, *rest, **kwargs)
+    key, value = (repeat_kv(each, query.shape[1] // each.shape[1]) for each in (key, value))
+    options = {"dropout_p": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling")}
+    return own.attend(query, key, value, options)[None], None
 
-    @classmethod
-    def of(cls, lengths: Sequence[int]) -> "_Rows":
-        mask = cls.blank()
-        mask.runs = [(length, len(list(run))) for length, run in groupby(lengths)]
-        return mask
+
+_SDPA = AttentionInterface()["sdpa"]
+AttentionInterface.register("sdpa", _attention)
+
+
+class _Rows(OwnAttention):
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.runs = [(length, len(list(run))) for length, run in groupby(lengths)]
+        """The length and the number of each run of equally long rows."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         sizes = [length * count for length, count in self.runs]
@@ -141,4 +126,4 @@ class _Rows(OwnAttention):
             query, key, value = (each.unflatten(0, (count, length)).transpose(1, 2) for each in run)
             output = scaled_dot_product_attention(query, key, value, is_causal=True, **options)
             attended.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(attended).transpose(0, 1)[None]
+        return torch.cat(attended)

@@ -147,8 +147,16 @@ def test_no_packed_row_sees_another_and_none_is_padded(device):
         assert batch.tokens.shape == (1, 8)
         states.append(batch.flat(final_hidden(model, batch.tokens, **batch.inputs)))
     assert torch.equal(states[0][4:], states[1][4:])
-    with pytest.raises(RuntimeError, match="only for attention"):
-        torch.zeros(1, 1, 0, 0) + batch.inputs["attention_mask"]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
+def test_stock_attention_raises_on_packed_rows(family, attention):
+    model = tiny.random_model(family)
+    batch = Batch(model, [[5, 6, 7], [10, 11]], model.device)
+    model.set_attn_implementation(attention)
+    with pytest.raises(RuntimeError, match="size"):
+        final_hidden(model, batch.tokens, **batch.inputs | {"own_attention": None})
 
 
 @pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
