@@ -41,6 +41,7 @@ SAVED = {
     "lines.json": "\n".join(LINES),
     "lines.txt": "\n".join(LINES),
     "indented.JSON": json.dumps(ROWS, indent=2),
+    "nan.json": json.dumps([row | {"score": float("nan"), "id": 2**70} for row in ROWS]),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "capitals.json": json.dumps([{key.upper(): value for key, value in row.items()} for row in ROWS]),
     "plain.csv": table(ROWS),

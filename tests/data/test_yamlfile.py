@@ -39,6 +39,11 @@ def test_scalars_mean_what_they_look_like(tmp_path):
     assert extra == {"lr": 0.001, "seed": 10, "time": "1:30", "country": "no", "rows": 1000, "a": None}
 
 
+def test_a_date_stays_text_whatever_the_yaml_version(tmp_path):
+    settings = read(tmp_path, "%YAML 1.1\n---\nname: 2024-06-01\nlimit: 010")
+    assert settings == Settings(name="2024-06-01", limit=10)
+
+
 def test_anchors_and_merges(tmp_path):
     extra = read(tmp_path, "extra:\n  a: &a {x: 1, y: 2}\n  b: {<<: *a, y: 3}").extra
     assert extra["b"] == {"x": 1, "y": 3}
@@ -52,6 +57,7 @@ BOMB = "extra:\n  a0: &a0 [x]\n" + "".join(f"  a{n + 1}: &a{n + 1} [{f'*a{n},' *
 CHAIN = "extra:\n  a0: &a0 [x]\n" + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(50))
 MISTAKES = {
     "line 3: duplicate key 'limit', first on line 1": "limit: 1\nname: a\nlimit: 99",
+    "line 1: duplicate key 'b'": "extra: {<<: {a: 1}, b: 1, b: 99}",
     "line 2: unknown key 'limt'": "name: a\nlimt: 1",
     "line 2: 'limit' has no value": "name: a\nlimit:\n",
     "line 1: 'limit' takes a number": "limit: true",

@@ -138,6 +138,17 @@ def test_absent_or_damaged_rows(load, tmp_path):
         load("lambada_openai", data_dir=tmp_path)
 
 
+def test_rows_in_a_data_folder_are_decoded_like_any_file(load, tmp_path):
+    write_split(tmp_path, "lambada_openai", "test", "")
+    path = tmp_path / "benchmarks" / "lambada_openai" / "test.jsonl"
+    text = '{"text": "a tea"}\r\n{"text": "a café"}\r\n'
+    path.write_bytes(text.encode("utf-16"))
+    assert list(load("lambada_openai", data_dir=tmp_path).texts()) == ["a tea", "a café"]
+    path.write_bytes(text.encode("cp1252"))
+    with pytest.raises(RedteamError, match=r"test\.jsonl, line 2: the text is not UTF-8"):
+        load("lambada_openai", data_dir=tmp_path)
+
+
 def test_an_unreachable_hub(load, connections, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
