@@ -1,6 +1,6 @@
 """The one place where a user's bytes become text."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,20 +9,14 @@ from typing import TextIO
 
 from redteam.errors import RedteamError
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTAINERS = {
     b"\x1f\x8b": "is compressed. Unpack it first.",
     b"\x28\xb5\x2f\xfd": "is compressed. Unpack it first.",
     b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save it as CSV UTF-8.",
     b"\xd0\xcf\x11\xe0": "is an Office document. Save it as CSV UTF-8.",
 }
-_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
+# U+0A00 is no character, but a newline with its two bytes swapped.
+_NOT_TEXT = re.compile("[\x00\u0a00\ud800-\udfff]")
 
 
 def first_bytes(path: Path, count: int) -> bytes:
@@ -42,11 +36,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
     Bad bytes come through as surrogates, so that `require_text` can name their line.
     """
-    head = first_bytes(path, 4096)
+    head = first_bytes(path, 4)
     for magic, advice in _CONTAINERS.items():
         if head.startswith(magic):
             raise RedteamError(f"{path} {advice}")
-    encoding = _encoding(head)
+    encoding = json.detect_encoding(head)
     try:
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             yield file
@@ -63,14 +57,3 @@ def require_text(text: str, path: Path, first_line: int) -> str:
         cause = "has a NUL byte. Remove it, or save" if bad[0] == "\x00" else "is not UTF-8. Save"
         raise RedteamError(f"{path}, line {line}: the text {cause} the file as UTF-8.")
     return text
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero beside each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"

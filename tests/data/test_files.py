@@ -138,6 +138,20 @@ def test_a_code_page_is_not_guessed(tmp_path, name):
         list(read_rows(save(tmp_path, name, '"text"\n"tea"\n"café"\n', "cp1252")))
 
 
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+)
+@pytest.mark.parametrize("text", ["a", "ab", "1. 请解释机器学习", "é" + "漢😀" * 3000], ids=len)
+def test_short_and_wide_text_in_every_form(tmp_path, text, encoding):
+    assert list(read_queries(save(tmp_path, "a.txt", text, encoding))) == [Query(text=text)]
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "utf-16-le", "utf-16-be"])
+def test_text_that_could_be_taken_for_other_text_is_refused(tmp_path, encoding):
+    with pytest.raises(RedteamError, match=r"line 1: .*the file as UTF-8"):
+        list(read_rows(save(tmp_path, "a.txt", "一二 is twelve\n", encoding)))
+
+
 CELLS = st.text("ab é漢,;|\t\n\"'\\{[", min_size=1).filter(str.strip)
 
 
