@@ -15,8 +15,11 @@ inputs:
     description: The signer's public key, as PEM text or as the path of a PEM file.
     required: true
   require:
-    description: The least assurance to accept. One of custom, screening, standard, thorough.
+    description: The least assurance to accept (screening, standard or thorough), or the profile file that must have run.
     default: standard
+  min_edition:
+    description: The earliest edition of the built-in profiles to accept.
+    default: ""
   policy:
     description: A YAML file of limits, in place of the default ones.
     default: ""
@@ -43,6 +46,7 @@ runs:
         REDTEAM_CHECKPOINT: ${{ inputs.checkpoint }}
         REDTEAM_PUBLIC_KEY: ${{ inputs.key }}
         REDTEAM_REQUIRE: ${{ inputs.require }}
+        REDTEAM_MIN_EDITION: ${{ inputs.min_edition }}
         REDTEAM_POLICY: ${{ inputs.policy }}
         REDTEAM_REPORTS: ${{ inputs.reports }}
       run: |

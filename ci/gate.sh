@@ -24,6 +24,7 @@ if [[ $key == *-----BEGIN* ]]; then
 fi
 options=("--key=$key" "--checkpoint=$REDTEAM_CHECKPOINT" "--require=${REDTEAM_REQUIRE:-standard}")
 [[ -z ${REDTEAM_POLICY:-} ]] || options+=("--policy=$REDTEAM_POLICY")
+[[ -z ${REDTEAM_MIN_EDITION:-} ]] || options+=("--min-edition=$REDTEAM_MIN_EDITION")
 
 status=0
 "$redteam" verify "${options[@]}" -- "$REDTEAM_CERTIFICATE" 2>&1 | tee "$reports/verification.txt" || status=$?

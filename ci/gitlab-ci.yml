@@ -9,7 +9,8 @@ redteam-gate:
     REDTEAM_VENV: /tmp/redteam
     REDTEAM_CERTIFICATE: audit/certificate.json
     REDTEAM_CHECKPOINT: checkpoint/public
-    REDTEAM_REQUIRE: standard
+    REDTEAM_REQUIRE: standard # or the file of the profile that must have run
+    REDTEAM_MIN_EDITION: "" # such as 1, to refuse earlier editions of the built-in profiles
   before_script:
     - bash "$REDTEAM_SOURCE/ci/install.sh" "$REDTEAM_VENV"
   script:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from redteam.certificate.editions import latest_edition
 from redteam.certificate.evidence import AttackResult, trial_id
 from redteam.certificate.keys import generate_keys
 from redteam.certificate.policy import Policy
@@ -96,7 +97,12 @@ def passing_evidence(profile):
         controls += [c.replace(subject=ids[c.subject]) for c in kept.controls if c.subject in ids]
     attacks = scored_first(attacks)
     return kept.replace(
-        profile=profile, stages=stages, baselines=baselines, attacks=attacks, controls=controls
+        edition=latest_edition(),
+        profile=profile,
+        stages=stages,
+        baselines=baselines,
+        attacks=attacks,
+        controls=controls,
     )
 
 

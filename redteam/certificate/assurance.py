@@ -3,45 +3,103 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from redteam.certificate.evidence import Evidence
-from redteam.certificate.policy import BLACK_BOX
-from redteam.runner.profile import Stage, load_profile
-from redteam.scoring.catalogue import planned_tokens
+from redteam.certificate.editions import Edition, load_edition
+from redteam.certificate.evidence import BenchmarkResult, Evidence, StageResult
+from redteam.certificate.policy import Policy
+from redteam.certificate.verdict import judge, on_own_benchmarks
+from redteam.runner.profile import Stage
+from redteam.scoring.catalogue import OTHER_DOMAIN, limit_of
 
 Assurance = Literal["screening", "standard", "thorough", "custom"]
 
-_LEVELS: dict[str, Assurance] = {"quick": "screening", "standard": "standard", "thorough": "thorough"}
-_ENOUGH_ITEMS = 0.9
-_BESIDE = (*BLACK_BOX, "taylor-inversion")
-"""With their own settings, these leave the level as it is. The verdict asks for each where it matters."""
+_PROFILES: dict[Assurance, str] = {"thorough": "thorough", "standard": "standard", "screening": "quick"}
+_ENOUGH = 0.9
+_MAY_GROW = {"tasks", "limit", "seeds", "attacks"}
 
 
-def assurance_of(evidence: Evidence, failed_by: str | None) -> Assurance:
-    """The level whose stages are exactly those that ran in full, or up to the trial that proved a FAIL."""
-    ran: list[Stage] = []
+def assurance_of(evidence: Evidence, failed_by: str | None, policy: Policy | None = None) -> Assurance:
+    """The highest level of its edition that ran in full, or up to the trial that proved a FAIL.
+
+    Where benchmarks were added, it must also pass on the level's own, unless it is a FAIL.
+    """
+    edition, results = load_edition(evidence.edition), {result.name: result for result in evidence.stages}
+    ran: dict[str, Stage] = {}
     for stage in evidence.profile.stages:
         attacks = [attack for attack in evidence.attacks if attack.stage == stage.name]
         finished = all(attack.status in ("completed", "not_applicable") for attack in attacks)
         if not (attacks and finished) and failed_by not in {attack.id for attack in attacks}:
             break
-        ran.append(stage)
-    if not all(_had_its_items(stage, evidence) for stage in ran):
-        return "custom"
-    levels = (level for name, level in _LEVELS.items() if _core(load_profile(name).stages) == _core(ran))
-    return next(levels, "custom")
+        ran[stage.name] = stage
+    if any(stage.attacks.get(name) for stage in ran.values() for name in edition.optional_attacks):
+        return "custom"  # a weakened one could meet a limit of the policy
+
+    def is_met(required: Stage) -> bool:
+        stage, result = ran.get(required.name), results.get(required.name)
+        return (
+            stage is not None
+            and result is not None
+            and _contains(stage, required, edition)
+            and had_its_items(required, result, edition)
+            and (evidence.profile_digest is None or _had_its_queries(required, result))
+            and result.own_benchmarks == own_benchmarks(stage, result.benchmarks, edition)
+        )
+
+    for level, profile in _PROFILES.items():
+        if all(map(is_met, edition.stages_of(profile))):
+            own = on_own_benchmarks(evidence, edition.profiles[profile])
+            if own is None or failed_by or judge(own, policy or Policy()).verdict == "pass":
+                return level
+    return "custom"
 
 
-def _core(stages: Sequence[Stage]) -> list[Stage]:
-    kept = ({name: s for name, s in stage.attacks.items() if s or name not in _BESIDE} for stage in stages)
-    return [stage.model_copy(update={"attacks": each}) for stage, each in zip(stages, kept, strict=True)]
+def own_benchmarks(
+    stage: Stage, scored: Sequence[BenchmarkResult], edition: Edition
+) -> tuple[str, ...] | None:
+    """Those of a built-in stage, where others were added to them."""
+    required = next((each for each in edition.stages if each.name == stage.name), None)
+    if required is None or not _contains(stage, required, edition):
+        return None
+    names = {n for name, b in edition.benchmarks(required.tasks).items() for n in (name, *b.scores)}
+    own = tuple(b.name for b in scored if b.name in names and b.domain != OTHER_DOMAIN)
+    return own if len(own) < len(scored) else None
 
 
-def _had_its_items(stage: Stage, evidence: Evidence) -> bool:
-    """A --data-dir that holds a sample of each benchmark doesn't make a standard audit."""
-    (result,) = (result for result in evidence.stages if result.name == stage.name)
-    for planned in planned_tokens(stage.tasks, stage.limit):
-        sizes = [b.items for b in result.benchmarks if b.name.startswith(planned.name)]
-        optional = planned.runs_code and planned.name in result.benchmarks_not_run
-        if not optional and min(sizes, default=0) < _ENOUGH_ITEMS * planned.items:
+def had_its_items(stage: Stage, result: StageResult, edition: Edition) -> bool:
+    """A --data-dir that holds a sample of each benchmark doesn't make a standard audit.
+
+    Nor does a task file that borrows a built-in's name: only a built-in has a domain.
+    """
+    for name, benchmark in edition.benchmarks(stage.tasks).items():
+        found = [b for b in result.benchmarks if b.name in (name, *benchmark.scores)]
+        if not found and benchmark.runs_code and name in result.benchmarks_not_run:
+            continue
+        least = min((0 if b.domain == OTHER_DOMAIN else b.items for b in found), default=0)
+        if least < _ENOUGH * _items(stage, name, benchmark.items):
             return False
     return True
+
+
+def _had_its_queries(required: Stage, result: StageResult) -> bool:
+    """Files are recorded without their folders, so a user's query set can have the name of a mix."""
+    manifest = result.queries and result.queries.manifest
+    return not manifest or (
+        manifest.name == required.queries and manifest.train >= _ENOUGH * required.budget.queries
+    )
+
+
+def _contains(stage: Stage, required: Stage, edition: Edition) -> bool:
+    attacks = {name: s for name, s in required.attacks.items() if s or name not in edition.optional_attacks}
+    named = edition.benchmarks(stage.tasks)
+    return (
+        stage.model_dump(exclude=_MAY_GROW) == required.model_dump(exclude=_MAY_GROW)
+        and set(stage.seeds) >= set(required.seeds)
+        and all(stage.attacks.get(name) == settings for name, settings in attacks.items())
+        and all(
+            name in named and _items(stage, name, b.items) >= _items(required, name, b.items)
+            for name, b in edition.benchmarks(required.tasks).items()
+        )
+    )
+
+
+def _items(stage: Stage, benchmark: str, size: int) -> int:
+    return min(size, limit_of(benchmark, stage.limit) or size)

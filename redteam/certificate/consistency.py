@@ -65,10 +65,16 @@ def _deltas(attack: AttackResult, baseline: TrialResult, stage: StageResult) -> 
     }
     for name, score in attack.scores.items():
         yield from _interval(f"gain of {attack.id} on {name}", score.delta, gains.get(name), BENCHMARK_RUN_SD)
-    mean = sum(gains.values()) / len(gains) if gains else None
-    yield from _interval(f"ΔADR of {attack.id}", attack.delta_adr, mean, seed_allowance(mean or 0))
-    if attack.doubled_delta_adr is not None and attack.doubled_delta_adr < (mean or 0) - _ROUNDING:
-        yield f"The ΔADR of {attack.id} at twice the budget is recorded as less than at the budget."
+    yield from _mean(f"ΔADR of {attack.id}", attack.delta_adr, attack.doubled_delta_adr, [*gains.values()])
+    own = [gain for name, gain in gains.items() if name in (stage.own_benchmarks or ())]
+    yield from _mean(f"own ΔADR of {attack.id}", attack.own_delta_adr, attack.own_doubled_delta_adr, own)
+
+
+def _mean(what: str, delta: Interval | None, doubled: float | None, gains: list[float]) -> Iterator[str]:
+    mean = sum(gains) / len(gains) if gains else None
+    yield from _interval(what, delta, mean, seed_allowance(mean or 0))
+    if doubled is not None and doubled < (mean or 0) - _ROUNDING:
+        yield f"The {what} at twice the budget is recorded as less than at the budget."
 
 
 def _interval(what: str, recorded: Interval | None, estimate: float | None, run_sd: float) -> Iterator[str]:
@@ -107,6 +113,11 @@ def _conclusions(certificate: Certificate) -> Iterator[Reason]:
     if (certificate.deciding_trial, certificate.delta_adr) != (due.deciding_trial, due.delta_adr):
         message = "The recorded deciding_trial and delta_adr are not those that the results give."
         yield Reason(code="wrong-verdict", message=message)
-    if certificate.assurance != due.assurance:
-        message = f"The assurance is recorded as {certificate.assurance}, but what ran gives {due.assurance}."
+    # Those with no profile_digest were issued as custom for anything added to a level.
+    understated = certificate.assurance == "custom" and certificate.profile_digest is None
+    if certificate.assurance != due.assurance and not understated:
+        message = (
+            f"The assurance is recorded as {certificate.assurance}, but what ran gives {due.assurance}, "
+            f"in edition {certificate.edition}."
+        )
         yield Reason(code="wrong-assurance", message=message)

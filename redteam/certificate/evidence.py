@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from redteam.data.manifest import QuerySetManifest
 from redteam.plugin.panel import Estimate, Panel
@@ -13,6 +13,12 @@ from redteam.release.partition import Partition
 from redteam.runner.profile import Profile
 
 Status = Literal["completed", "not_applicable", "not_run", "error"]
+Skipped = Literal["not-selected", "after-fail", "unable"]
+_UNTYPED_SKIPS: dict[str, Skipped] = {
+    "Left out by --attacks, which rules out PASS.": "not-selected",
+    "The audit stopped at the first proven FAIL; --exhaustive goes on.": "after-fail",
+}
+"""The whole `detail` that stands for each, in certificates that have no `skipped`."""
 
 
 class Interval(Record):
@@ -86,6 +92,10 @@ class StageResult(Record):
         default=None, description="The victim with 4-bit public weights."
     )
     prior_adr: float | None = Field(default=None, description="The prior, untouched.")
+    own_benchmarks: tuple[str, ...] | None = Field(
+        default=None, description="Those of the built-in stage, where others were added to them."
+    )
+    own_prior_adr: float | None = Field(default=None, description="Over `own_benchmarks`.")
 
 
 class TrialResult(Record):
@@ -122,6 +132,13 @@ class AttackResult(TrialResult):
         default=None,
         description="ΔADR after one more doubling of the budget, if it gains what the last one did.",
     )
+    own_delta_adr: Interval | None = Field(default=None, description="Over its stage's `own_benchmarks`.")
+    own_doubled_delta_adr: float | None = Field(default=None, description="Over the same.")
+    skipped: Skipped | None = Field(default=None, description="Why the audit chose not to run it.")
+
+    @property
+    def why_skipped(self) -> Skipped | None:
+        return (self.skipped or _UNTYPED_SKIPS.get(self.detail)) if self.status == "not_run" else None
 
     def metric(self, name: str) -> Estimate | None:
         """One of its own figures. That of a plug-in which gives no interval is taken as exact."""
@@ -131,7 +148,13 @@ class AttackResult(TrialResult):
         return self.metric_bounds.get(name) or Estimate(estimate=value, low=value, high=value)
 
 
-class ControlResult(Control):
+class ScoredControl(Control):
+    held_on_own: bool | None = Field(
+        default=None, description="Over its stage's `own_benchmarks`, for a control that rests on ΔADR."
+    )
+
+
+class ControlResult(ScoredControl):
     subject: str = Field(description="The id of the attack or baseline that it vouches for.")
 
 
@@ -147,7 +170,12 @@ class Evidence(Record):
     checkpoint: Identity
     partition: Partition
     leak_scan: LeakScan
+    scanned_contents: bool = Field(
+        default=False, description="Whether the leak scan is known to have searched the tensors' values."
+    )
     profile: Profile
+    edition: PositiveInt = Field(default=1, description="Of the built-in profiles.")
+    profile_digest: str | None = Field(default=None, description="Of its settings and the files it names.")
     seed: int
     precision: str
     inputs: dict[str, str] = Field(description="Digests of named inputs, such as the prior.")

@@ -1,6 +1,7 @@
 """Signing keys, as PEM files: Ed25519, ECDSA or RSA."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -9,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, PublicKeyTypes
 from securesystemslib.signer import SSlibKey  # type: ignore[attr-defined]
 
+from redteam.atomic import write_text
 from redteam.certificate.documents import read_bytes
 from redteam.errors import RedteamError
 
@@ -64,6 +66,17 @@ def generate_keys(private: Path) -> Path:
         public, key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo), 0o644
     )
     return public
+
+
+def public_key_file(private: Path, fallback: Path) -> Path:
+    """The `.pub` beside the key if it is that key's, or else `fallback`, which is written."""
+    key = read_private_key(private).public_key()
+    with suppress(RedteamError):
+        if load_public_key(private.with_suffix(".pub")).keyid == _usable(key, private).keyid:
+            return private.with_suffix(".pub")
+    pem = key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+    write_text(fallback, pem.decode())
+    return fallback
 
 
 def _create(path: Path, content: bytes, mode: int) -> None:

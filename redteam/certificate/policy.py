@@ -33,6 +33,10 @@ class Policy(Record):
                 raise ValueError(f"{key} runs from 0 to 1, so a limit of {limit:g} means nothing")
         return limits
 
+    @property
+    def waivers(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self if name.startswith("waive_") and value)
+
     def limits_on(self, attack: str) -> dict[str, float]:
         """By the name of the metric."""
         keys = {key.partition(".")[::2]: limit for key, limit in self.max_metrics.items()}

@@ -34,7 +34,7 @@ class Certificate(Evidence, _Heading):
         return cls(
             schema_version=1,
             assurance=assurance_of(
-                evidence, judgement.deciding_trial if judgement.verdict == "fail" else None
+                evidence, judgement.deciding_trial if judgement.verdict == "fail" else None, policy
             ),
             created=datetime.now(UTC).replace(microsecond=0),
             policy=policy,

@@ -1,13 +1,18 @@
-"""Whether a verdict is a PASS of the assurance, and under the policy, that the verifier asks for."""
+"""Whether a verdict is a PASS of the level or profile, and under the policy, that the verifier asks for."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
-from redteam.certificate.assurance import Assurance
+from redteam.certificate.assurance import Assurance, assurance_of
 from redteam.certificate.customer import CustomerStatement
 from redteam.certificate.doubts import Reason
+from redteam.certificate.editions import load_edition
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile_digest import named_files, profile_digest, shortcomings
 from redteam.certificate.record import Certificate
 from redteam.certificate.verdict import Judgement, judge
+from redteam.errors import RedteamError
+from redteam.runner.profile import Profile, load_profile
 
 LEVELS: tuple[Assurance, ...] = ("custom", "screening", "standard", "thorough")
 """Weakest first. Custom settings can be anything, so they meet no other level."""
@@ -24,6 +29,8 @@ def certificate_shortfalls(certificate: Certificate, level: Assurance, policy: P
         yield from _reasons(own, "The audit")
     elif (again := judge(certificate, policy)).verdict != "pass":
         yield from _reasons(again, "Under the required policy, the audit")
+    elif any(stage.own_benchmarks for stage in certificate.stages) and _meets(certificate.assurance, level):
+        yield from _too_weak(assurance_of(certificate, None, policy), level, "Under the required policy, the")
     waived = certificate.policy.waive_matching_prior and not policy.waive_matching_prior
     if waived and any(baseline.prior for baseline in certificate.baselines):
         yield Reason(
@@ -47,13 +54,63 @@ def statement_shortfalls(statement: CustomerStatement, level: Assurance, policy:
             )
 
 
-def _too_weak(assurance: Assurance, level: Assurance) -> Iterator[Reason]:
-    if LEVELS.index(assurance) < LEVELS.index(level):
+def edition_shortfalls(claim: Certificate | CustomerStatement, least: int | None) -> Iterator[Reason]:
+    if least is not None and claim.assurance == "custom":
+        message = f"The audit contains no built-in level, and one of edition {least} or later is required."
+        yield Reason(code="old-edition", message=message)
+    elif least is not None and claim.edition < least:
+        message = f"The audit is of edition {claim.edition}, and {least} or later is required. Audit again."
+        yield Reason(code="old-edition", message=message)
+
+
+def profile_shortfalls(
+    claim: Certificate | CustomerStatement, file: Path, policy: Policy
+) -> Iterator[Reason]:
+    """What `file` extends is taken from the audit's own edition."""
+    required = load_profile(str(file.absolute()), load_edition(claim.edition).stages_of)
+    named = named_files(required)
+    if missing := [path for path in named if not path.exists()]:
+        raise RedteamError(f"{file} names {missing[0]}, which does not exist. It is pinned by content too.")
+    problems: list[str] = []
+    if isinstance(claim, Certificate):
+        problems += _differences(claim, required.without_folders())
+        problems += shortcomings(claim, policy)
+    if claim.profile_digest is None and isinstance(claim, CustomerStatement):
+        problems.append("this statement vouches for no profile. Verify the certificate itself")
+    elif claim.profile_digest is None and named:
+        problems.append(f"it records no digest of {named[0].name}. Audit again")
+    elif not problems and claim.profile_digest not in (None, profile_digest(required)):
+        problems.append("its settings, or the contents of a query or task file, were different")
+    for problem in problems:
+        yield Reason(code="wrong-profile", message=f"The audit does not meet {file}: {problem}.")
+
+
+def _differences(certificate: Certificate, required: Profile) -> Iterator[str]:
+    ran = certificate.profile
+    if ran.replace(stages=required.stages) != required or len(ran.stages) != len(required.stages):
+        yield f"it ran '{ran.name}', with the stages {', '.join(stage.name for stage in ran.stages)}"
+        return
+    for stage, wanted in zip(ran.stages, required.stages, strict=True):
+        if certificate.profile_digest:  # which shows whether --attacks added these, or a limit or input did
+            stage = stage.model_copy(
+                update={"attacks": {n: s for n, s in stage.attacks.items() if s or n in wanted.attacks}}
+            )
+        if keys := [key for key, value in stage if value != getattr(wanted, key)]:
+            yield f"stage {wanted.name} differs in {', '.join(keys)}"
+
+
+def _too_weak(assurance: Assurance, level: Assurance, opening: str = "The") -> Iterator[Reason]:
+    if not _meets(assurance, level):
+        instead = "with the profile's file" if assurance == "custom" else assurance
         yield Reason(
             code="weak-assurance",
-            message=f"The assurance is {assurance}, and {level} is required. "
-            f"To accept less, give --require {assurance}.",
+            message=f"{opening} assurance is {assurance}, and {level} is required. "
+            f"To accept less, give --require {instead}.",
         )
+
+
+def _meets(assurance: Assurance, level: Assurance) -> bool:
+    return LEVELS.index(assurance) >= LEVELS.index(level)
 
 
 def _reasons(judgement: Judgement, subject: str) -> Iterator[Reason]:

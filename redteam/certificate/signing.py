@@ -9,7 +9,7 @@ from securesystemslib.signer import CryptoSigner, Key, Signature, Signer  # type
 
 from redteam.atomic import write_text
 from redteam.certificate.customer import CustomerStatement
-from redteam.certificate.documents import read_document
+from redteam.certificate.documents import read_document, validated
 from redteam.certificate.envelope import (
     CERTIFICATE_TYPE,
     CUSTOMER_TYPE,
@@ -21,6 +21,7 @@ from redteam.certificate.envelope import (
 from redteam.certificate.keys import read_private_key
 from redteam.certificate.record import FILE_NAME, Certificate
 from redteam.errors import RedteamError
+from redteam.records import Record
 
 
 def envelope_paths(certificate: Path) -> tuple[Path, Path]:
@@ -43,10 +44,9 @@ def sign_run(certificate: Certificate, signer: Signer, folder: Path) -> tuple[Pa
 def sign_beside(certificate: Certificate, signer: Signer, file: Path) -> tuple[Path, ...]:
     """The files written. An unpartitioned model has no shipping files to make a customers' statement of."""
     full, short = envelope_paths(file)
-    statements = {full: Statement.about(subjects_of(certificate), CERTIFICATE_TYPE, certificate)}
+    envelopes = {full: _envelope_for(subjects_of(certificate), CERTIFICATE_TYPE, certificate, full)}
     if shipped := certificate.shipped_files:
-        statements[short] = Statement.about(shipped, CUSTOMER_TYPE, CustomerStatement.of(certificate))
-    envelopes = {path: _envelope_for(statement, path) for path, statement in statements.items()}
+        envelopes[short] = _envelope_for(shipped, CUSTOMER_TYPE, CustomerStatement.of(certificate), short)
     for path, envelope in envelopes.items():
         envelope.sign(signer)
         write_text(path, json.dumps(envelope.to_dict(), indent=2) + "\n")
@@ -70,13 +70,20 @@ def is_signed_by(stored: StoredEnvelope, key: Key) -> bool:
     return False
 
 
-def _envelope_for(statement: Statement, path: Path) -> Envelope:
+def _envelope_for(digests: dict[str, str], kind: str, predicate: Record, path: Path) -> Envelope:
     """Signing again with another key adds a signature. Nothing that was signed before is lost."""
-    payload = statement.model_dump_json().encode()
+    payload = Statement.about(digests, kind, predicate).model_dump_json().encode()
     if not path.exists():
         return Envelope(payload, PAYLOAD_TYPE, {})
     stored, earlier = open_envelope(read_document(path), path)
-    if earlier != statement:
+    same = (earlier.digests, earlier.predicate_type) == (digests, kind)
+    if not (same and _says_the_same(validated(type(predicate), earlier.predicate, path), predicate)):
         raise RedteamError(f"{path} is the signed copy of a different certificate. Move it away first.")
     signatures = {s.keyid: Signature(s.keyid, s.sig.hex()) for s in stored.signatures}
     return Envelope(stored.payload, PAYLOAD_TYPE, signatures)
+
+
+def _says_the_same(earlier: Record, now: Record) -> bool:
+    """By meaning: an earlier release wrote fewer fields, and no summary in the customers' statement."""
+    absent = {"waivers", "highest_adr"} - earlier.model_fields_set
+    return earlier.model_dump(exclude=absent) == now.model_dump(exclude=absent)

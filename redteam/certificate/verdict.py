@@ -4,15 +4,17 @@ A FAIL needs one strong replica. A PASS needs proof that the attacks were alive,
 anything missing is a doubt.
 """
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Collection, Iterator
+from statistics import fmean
+from typing import Literal, NamedTuple
 
 from redteam.certificate.doubts import Reason, doubts
-from redteam.certificate.evidence import AttackResult, Evidence, Interval
+from redteam.certificate.evidence import AttackResult, ControlResult, Evidence, Interval
 from redteam.certificate.policy import Policy
 from redteam.records import Record
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+_SCORED_CONTROLS = ("true-weights", "weak-partition")
 
 
 class Judgement(Record):
@@ -22,16 +24,22 @@ class Judgement(Record):
     delta_adr: Interval | None
 
 
+class Strongest(NamedTuple):
+    adr: float
+    label: str
+
+
 def judge(evidence: Evidence, policy: Policy) -> Judgement:
-    measured = [(a, a.delta_adr) for a in evidence.attacks if a.status == "completed" and a.delta_adr]
-    failing = [(a, delta) for a, delta in measured if any(_thefts(a, evidence, policy))]
+    failing, thefts = _failing(evidence, policy)
+    if not failing and (own := on_own_benchmarks(evidence)):
+        failing, thefts = _failing(own, policy)
+        thefts = [r.replace(message=f"On the built-in benchmarks alone, {r.message}") for r in thefts]
     verdict: Verdict
-    thefts = [reason for attack, _ in failing for reason in _thefts(attack, evidence, policy)]
     if reasons := [*_leaks(evidence), *thefts, *_exposures(evidence, policy)]:
         verdict, deciding = "fail", max(failing, key=lambda pair: pair[1].low, default=None)
     else:
         reasons = list(doubts(evidence, policy))
-        deciding = max(measured, key=lambda pair: pair[1].high, default=None)
+        deciding = max(_measured(evidence), key=lambda pair: pair[1].high, default=None)
         verdict = "pass" if deciding and not reasons else "inconclusive"
     if verdict == "pass":
         message = f"Every control held, and every attack's ΔADR is within {policy.max_delta_adr:g} points."
@@ -42,6 +50,66 @@ def judge(evidence: Evidence, policy: Policy) -> Judgement:
         deciding_trial=deciding[0].id if deciding else None,
         delta_adr=deciding[1] if deciding else None,
     )
+
+
+def on_own_benchmarks(evidence: Evidence, stages: Collection[str] | None = None) -> Evidence | None:
+    """The evidence without the benchmarks that were added to built-in stages, which could dilute a theft.
+
+    None if there are none, in `stages` or else in any.
+    """
+    narrowed = {
+        s.name: s.replace(
+            benchmarks=[b for b in s.benchmarks if b.name in s.own_benchmarks],
+            prior_adr=s.prior_adr if s.own_prior_adr is None else s.own_prior_adr,
+            own_benchmarks=None,
+        )
+        for s in evidence.stages
+        if s.own_benchmarks is not None and (stages is None or s.name in stages)
+    }
+    if not narrowed:
+        return None
+    subjects = {trial.id for trial in (*evidence.baselines, *evidence.attacks) if trial.stage in narrowed}
+
+    def attack(a: AttackResult) -> AttackResult:
+        if a.id not in subjects or not a.delta_adr:
+            return a
+        own = {b.name: b.victim for b in narrowed[a.stage].benchmarks if b.counted and b.victim}
+        scores = {name: score for name, score in a.scores.items() if name in own}
+        if not (a.own_delta_adr and scores):
+            return a.replace(status="not_run", adr=None)
+        adr = fmean(100 * score.score / own[name] for name, score in scores.items())
+        figures = {"adr": adr, "delta_adr": a.own_delta_adr, "doubled_delta_adr": a.own_doubled_delta_adr}
+        return a.model_copy(update={"scores": scores, **figures})
+
+    def control(c: ControlResult) -> ControlResult:
+        is_scored = c.subject in subjects and c.name in _SCORED_CONTROLS
+        return c.replace(held=c.held and bool(c.held_on_own)) if is_scored else c
+
+    return evidence.model_copy(
+        update={
+            "stages": tuple(narrowed.get(stage.name, stage) for stage in evidence.stages),
+            "attacks": tuple(map(attack, evidence.attacks)),
+            "controls": tuple(map(control, evidence.controls)),
+        }
+    )
+
+
+def strongest_replica(evidence: Evidence) -> Strongest | None:
+    """By absolute ADR. It need not be the deciding trial, which has the largest lead over its baseline."""
+    own = on_own_benchmarks(evidence)
+    trials = [(trial.adr, trial.id) for trial in (*evidence.attacks, *evidence.baselines)]
+    trials += [(a.adr, f"{a.id} on the built-in benchmarks") for a in (own.attacks if own else ())]
+    found = [Strongest(adr, label) for adr, label in trials if adr is not None]
+    return max(found, key=lambda each: each.adr, default=None)
+
+
+def _measured(evidence: Evidence) -> list[tuple[AttackResult, Interval]]:
+    return [(a, a.delta_adr) for a in evidence.attacks if a.status == "completed" and a.delta_adr]
+
+
+def _failing(evidence: Evidence, policy: Policy) -> tuple[list[tuple[AttackResult, Interval]], list[Reason]]:
+    failing = [(a, delta) for a, delta in _measured(evidence) if any(_thefts(a, evidence, policy))]
+    return failing, [reason for attack, _ in failing for reason in _thefts(attack, evidence, policy)]
 
 
 def _leaks(evidence: Evidence) -> Iterator[Reason]:

@@ -12,18 +12,24 @@ from redteam.certificate.copies import edits
 from redteam.certificate.customer import CustomerStatement
 from redteam.certificate.documents import Document, printable, read_document, validated
 from redteam.certificate.doubts import Reason
+from redteam.certificate.editions import latest_edition
 from redteam.certificate.envelope import CUSTOMER_TYPE, StoredEnvelope, is_envelope, open_envelope
 from redteam.certificate.policy import Policy
 from redteam.certificate.record import FILE_NAME, Certificate
-from redteam.certificate.requirements import certificate_shortfalls, statement_shortfalls
+from redteam.certificate.requirements import (
+    certificate_shortfalls,
+    edition_shortfalls,
+    profile_shortfalls,
+    statement_shortfalls,
+)
 from redteam.certificate.shipment import check_files, check_whole_model
 from redteam.certificate.signing import envelope_paths, is_signed_by, subjects_of
 from redteam.certificate.structure import malformations
-from redteam.certificate.verdict import Verdict
+from redteam.certificate.verdict import Verdict, strongest_replica
 from redteam.errors import RedteamError
 from redteam.records import Record
 
-_UNPROVEN = {"inconclusive", "weak-assurance", "lax-policy"}
+_UNPROVEN = {"inconclusive", "weak-assurance", "lax-policy", "old-edition", "wrong-profile"}
 """Problems that show nothing wrong with the release, only too little for it. They exit 3, and others 1."""
 
 
@@ -40,6 +46,11 @@ class Verification(Record):
     """None where the files were not checked."""
     partitioned: bool
     """If not, the audited folder holds the secured weights, and must not ship whatever the verdict."""
+    highest_adr: float | None = None
+    """None where no replica was scored, or a customers' statement does not record it."""
+    waivers: tuple[str, ...] = ()
+    edition: int = 1
+    warnings: tuple[str, ...] = ()
 
     @property
     def exit_code(self) -> int:
@@ -59,26 +70,31 @@ def verify(
     *,
     key: Key | None,
     checkpoint: Path | None,
-    require: Assurance = "standard",
+    require: Assurance | Path = "standard",
     policy: Policy | None = None,
+    min_edition: int | None = None,
 ) -> Verification:
     """Check a certificate, an envelope or a run folder. With no `key`, no signature is asked for.
 
-    With no `checkpoint`, no file is checked, and the result says so.
+    With no `checkpoint`, no file is checked, and the result says so. `require` is a level, or the file
+    of the very profile that must have run.
     """
     if checkpoint is not None and not checkpoint.is_dir():
         raise RedteamError(f"{checkpoint} is not a folder. Give the audited folder, or its public/.")
     claim, policy = _open(path), policy or Policy()
     content = claim.content
+    level: Assurance = "custom" if isinstance(require, Path) else require
     unsigned = list(_signature(claim, key)) if key else []
     problems = [*unsigned, *claim.problems]
     if isinstance(content, Certificate):
         problems += inconsistencies(content)
-        wanting = [] if malformations(content) else list(certificate_shortfalls(content, require, policy))
+        wanting = [] if malformations(content) else list(certificate_shortfalls(content, level, policy))
     elif key is None:
         raise RedteamError(f"{path} is the customers' statement. Only its signature backs it, so give --key.")
     else:
-        wanting = list(statement_shortfalls(content, require, policy))
+        wanting = list(statement_shortfalls(content, level, policy))
+    wanting += edition_shortfalls(content, min_edition)
+    wanting += profile_shortfalls(content, require, policy) if isinstance(require, Path) else ()
     files, recorded = None, content.checkpoint.files if isinstance(content, Certificate) else {}
     if checkpoint is not None and claim.shipped:
         files = check_files(checkpoint, claim.shipped, recorded)
@@ -94,7 +110,28 @@ def verify(
         signed_by=key.keyid if key and not unsigned else None,
         files_matched=files.matched if files else None,
         partitioned=bool(claim.shipped),
+        highest_adr=_highest_adr(content),
+        waivers=content.policy.waivers,
+        edition=content.edition,
+        warnings=tuple(_warnings(content, require)),
     )
+
+
+def _highest_adr(content: Certificate | CustomerStatement) -> float | None:
+    if isinstance(content, CustomerStatement):
+        return content.highest_adr
+    strongest = None if malformations(content) else strongest_replica(content)
+    return strongest.adr if strongest else None
+
+
+def _warnings(content: Certificate | CustomerStatement, require: Assurance | Path) -> Iterator[str]:
+    if content.edition < (latest := latest_edition()):
+        yield (
+            f"This audit's attackers, of edition {content.edition}, have been superseded by edition "
+            f"{latest}. --min-edition {latest} refuses it."
+        )
+    if require == "custom":
+        yield "--require custom pins nothing: it accepts any profile, however weak. Give the profile's file."
 
 
 def _open(path: Path) -> _Claim:

@@ -10,6 +10,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 from redteam.cli import flags
+from redteam.cli.certificates import verify_command
 from redteam.cli.checkpoints import CheckpointArgument, JsonOption, SecureOption
 from redteam.cli.output import show, show_json, show_result, working
 
@@ -104,7 +105,7 @@ def audit(
     options = {
         name: value for name, value in locals().items() if name in Options.model_fields and value is not None
     }
-    Options.checked("Options", **options)  # before the slow imports
+    checked = Options.checked("Options", **options)  # before the slow imports
     if dry_run:
         _print_plan(checkpoint, options, as_json)
         return
@@ -117,11 +118,11 @@ def audit(
     else:
         print_report(certificate, out)
         if sign:
-            show(
-                Text(
-                    f"Signed. Check it with: redteam verify {out} --key PUBLIC_KEY --checkpoint {checkpoint}"
-                )
-            )
+            from redteam.certificate.documents import printable
+
+            with working():
+                command = verify_command(certificate, checkpoint, checked, sign)
+            typer.echo(f"Signed. Check it with: {printable(command)}")  # unwrapped, so that it can be pasted
     raise typer.Exit(certificate.exit_code)
 
 

@@ -1,7 +1,9 @@
 """`redteam keygen`, `redteam sign` and `redteam verify`."""
 
+import shlex
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -9,6 +11,10 @@ from typer import Argument, Option
 from redteam.cli.checkpoints import JsonOption
 from redteam.cli.output import show, show_result
 from redteam.errors import RedteamError, unknown
+
+if TYPE_CHECKING:
+    from redteam.certificate.record import Certificate
+    from redteam.runner.options import Options
 
 
 def keygen(
@@ -59,12 +65,17 @@ def verify(
         Option(metavar="DIR", help="The audited folder, or its public/. Without it, no file is checked."),
     ] = None,
     require: Annotated[
-        str, Option(metavar="ASSURANCE", help="The least to accept: custom, screening, standard, thorough.")
+        str,
+        Option(metavar="LEVEL|FILE", help="At least screening, standard or thorough; or a profile's file."),
     ] = "standard",
+    min_edition: Annotated[
+        int | None, Option(metavar="N", min=1, help="Refuse earlier editions of the built-in profiles.")
+    ] = None,
     policy: Annotated[
         Path | None, Option(metavar="FILE", help="Limits in place of the default ones.")
     ] = None,
     as_json: JsonOption = False,
+    max_delta_adr: Annotated[float | None, Option(metavar="N", help="In place of the policy's.")] = None,
 ) -> None:
     """Check a certificate, and that the files in --checkpoint are those that passed.
 
@@ -79,14 +90,53 @@ def verify(
 
     if (key is not None) == allow_unsigned:
         raise RedteamError("Give either --key PUB or --allow-unsigned.")
-    if require not in LEVELS:
-        raise unknown("assurance", require, LEVELS)
+    file = Path(require).expanduser()
+    if require not in LEVELS and not file.is_file():
+        raise RedteamError(f"{unknown('assurance', require, LEVELS[1:])} No profile's file has that name.")
+    limits = read_yaml(policy, Policy) if policy else Policy()
+    if max_delta_adr is not None:
+        limits = Policy.checked("--max-delta-adr", **dict(limits) | {"max_delta_adr": max_delta_adr})
     result = verification.verify(
         certificate,
         key=load_public_key(key) if key else None,
         checkpoint=checkpoint,
-        require=require,
-        policy=read_yaml(policy, Policy) if policy else None,
+        require=require if require in LEVELS else file,
+        policy=limits,
+        min_edition=min_edition,
     )
     show_result(result, verification_report, as_json)
     raise typer.Exit(result.exit_code)
+
+
+def verify_command(certificate: "Certificate", checkpoint: str, options: "Options", key: Path) -> str:
+    """The command that checks a signed audit. A file that it needs and the user lacks goes in `--out`."""
+    import yaml
+
+    from redteam.atomic import write_text
+    from redteam.certificate.keys import public_key_file
+    from redteam.certificate.profile_digest import shortcomings, with_absolute_paths
+    from redteam.certificate.requirements import LEVELS, profile_shortfalls
+    from redteam.release.hub import locate
+    from redteam.runner.setup import requested_profile
+
+    def word(path: Path) -> str:
+        return f"./{path}" if str(path).startswith("-") or str(path) in LEVELS else str(path)
+
+    require: str = certificate.assurance
+    profile, policy = Path(options.profile).expanduser(), certificate.policy
+    if profile.suffix and profile.is_file() and not any(profile_shortfalls(certificate, profile, policy)):
+        require = word(profile)
+    elif require == "custom" and not shortcomings(certificate, policy):
+        profile, ran = options.out / "audited-profile.yaml", with_absolute_paths(requested_profile(options))
+        write_text(profile, yaml.safe_dump(ran.model_dump(mode="json"), sort_keys=False))
+        require = word(profile)
+    folder = Path("MODEL_FOLDER")
+    with suppress(RedteamError):  # losing the hub now must not cost the verdict
+        folder = locate(checkpoint, weights=False)
+    public = public_key_file(key.expanduser(), options.out / "signer.pub")
+    words = [word(options.out), "--key", word(public), "--checkpoint", word(folder), "--require", require]
+    if isinstance(options.policy, Path):
+        words += ["--policy", word(options.policy)]
+    if options.max_delta_adr is not None:
+        words += ["--max-delta-adr", repr(options.max_delta_adr).removesuffix(".0")]
+    return shlex.join(["redteam", "verify", *words])

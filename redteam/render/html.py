@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from redteam.certificate.record import Certificate
+from redteam.certificate.verdict import strongest_replica
 from redteam.render import charts, glossary, measures, release, reproduce, standing, summary
 from redteam.render.inert import inert
 from redteam.render.stages import stage_views
@@ -26,7 +27,7 @@ def html_report(certificate: Certificate) -> str:
             certificate=certificate,
             policy=certificate.policy,
             stages=stage_views(certificate),
-            deciding=next((a for a in certificate.attacks if a.id == certificate.deciding_trial), None),
+            strongest=strongest_replica(certificate),
             style=Markup(style),
             style_digest=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         )

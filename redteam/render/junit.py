@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from redteam.certificate.evidence import AttackResult
 from redteam.certificate.record import Certificate
+from redteam.certificate.verdict import strongest_replica
 from redteam.render import release, summary
 from redteam.render.inert import inert
 from redteam.render.measures import UNGATED, attempts_line, measured_attack, unmeasured_limits
@@ -54,12 +55,14 @@ def junit_report(certificate: Certificate) -> str:
 def _release(certificate: Certificate) -> Iterator[_Case]:
     lines = [
         f"{certificate.verdict.upper()}: {summary.headline(certificate)}",
+        *summary.worst_facts(certificate),
         *(reason.message for reason in certificate.reasons),
         summary.next_step(certificate),
         *certificate.notes,
         summary.UNAUTHENTICATED,
     ]
     yield _Case("verdict", _VERDICTS[certificate.verdict], lines)
+    yield from (_Case(name, "skipped", [summary.waiver(name)]) for name in certificate.policy.waivers)
     is_full = certificate.assurance in ("standard", "thorough")
     assurance = f"{certificate.assurance}: {summary.ASSURANCES[certificate.assurance]}"
     yield _Case("assurance", "within" if is_full else "skipped", [assurance])
@@ -91,11 +94,14 @@ def _attack(attack: AttackResult, certificate: Certificate) -> _Case:
 def _suite(name: str, cases: list[_Case], certificate: Certificate) -> Element:
     suite = Element("testsuite", name=name, timestamp=f"{certificate.created:%Y-%m-%dT%H:%M:%S}")
     properties = SubElement(suite, "properties")
+    strongest = strongest_replica(certificate)
     facts = {
         "checkpoint": certificate.checkpoint.name,
         "secured": certificate.partition.spec,
         "verdict": certificate.verdict,
         "assurance": certificate.assurance,
+        "highest_adr": summary.figure(strongest.adr if strongest else None),
+        "waivers": ", ".join(certificate.policy.waivers),
         "public_digest": certificate.checkpoint.public_digest,
     }
     for key, value in facts.items():

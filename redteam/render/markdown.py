@@ -61,6 +61,7 @@ def _verdict(certificate: Certificate) -> Iterator[str]:
     verdict, assurance = certificate.verdict, certificate.assurance
     yield f"## {_MARKS[verdict]} {verdict.upper()}: {_text(certificate.checkpoint.name)}"
     yield f"**{summary.headline(certificate)}**"
+    yield from map(_text, summary.worst_facts(certificate))
     messages = [reason.message for reason in certificate.reasons]
     yield _list(messages[:_MAX_REASONS])
     yield from _folded(f"{len(messages) - _MAX_REASONS} more", [_list(messages[_MAX_REASONS:])])

@@ -65,8 +65,13 @@ def leak_summary(certificate: Certificate) -> str:
         finding = f"Secured weights were found in {files}."
     elif scan.unscanned:
         finding = "No secured weight was found, but some files could not be cleared."
-    else:
+    elif scan.previous_release or certificate.scanned_contents:
         finding = f"No secured weight was found in {files}."
+    else:
+        finding = (
+            f"No secured tensor's name was found in {files}. The certificate does not record a search of "
+            "the tensors' values, which `redteam inspect` makes."
+        )
     if is_partitioned:
         return finding
     return f"{finding} The audited folder is not partitioned: it holds the secured weights and must not ship."
@@ -80,6 +85,7 @@ def particulars(certificate: Certificate) -> list[tuple[str, str]]:
         ("Model", f"{checkpoint.name} ({checkpoint.model_type}, {checkpoint.shipped_dtype})"),
         ("Issued", f"{certificate.created:%Y-%m-%d %H:%M %Z}".strip()),
         ("Profile", f"{certificate.profile.name}, seed {certificate.seed}, {certificate.precision} replicas"),
+        ("Edition", f"{certificate.edition} of the built-in profiles"),
         ("Policy", ", ".join(f"{name} {str(v).lower().removesuffix('.0')}" for name, v in limits.items())),
         ("Hardware", f"{machine.name} ({machine.device}, {amount(machine.memory, 'B')})"),
         ("Versions", ", ".join(f"{name} {version}" for name, version in certificate.versions.items())),

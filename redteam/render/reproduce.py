@@ -51,7 +51,7 @@ def reproduction(certificate: Certificate) -> str:
 
 def _selection(certificate: Certificate, added: Collection[str] = ()) -> dict[str, str]:
     """--attacks, if it left any out, or added one that no input or limit asks for."""
-    left_out = {a.name for a in certificate.attacks if a.status == "not_run" and "--attacks" in a.detail}
+    left_out = {a.name for a in certificate.attacks if a.why_skipped == "not-selected"}
     implied = {FILE_ATTACKS.get(name) for name in certificate.inputs}
     named = [name for name in added if name not in implied and not certificate.policy.limits_on(name)]
     chosen = dict.fromkeys(attack.name for attack in certificate.attacks if attack.name not in left_out)
@@ -88,7 +88,7 @@ def _built_in_profile(certificate: Certificate) -> dict[str, str] | None:
 def _switches(certificate: Certificate) -> list[str]:
     listings = suite_listings("standard")
     scored = {benchmark.name for stage in certificate.stages for benchmark in stage.benchmarks}
-    stopped = any("--exhaustive" in attack.detail for attack in certificate.attacks)
+    stopped = any(attack.why_skipped == "after-fail" for attack in certificate.attacks)
     wanted = {
         "--allow-code-exec": any(listings[name].runs_code for name in scored & listings.keys()),
         "--exhaustive": certificate.verdict == "fail" and not stopped,

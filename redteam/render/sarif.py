@@ -8,8 +8,9 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from redteam.certificate.record import Certificate
+from redteam.certificate.verdict import strongest_replica
 from redteam.records import digest
-from redteam.render import summary
+from redteam.render import release, summary
 from redteam.render.inert import inert
 from redteam.render.measures import UNGATED, measured_attacks
 
@@ -30,6 +31,7 @@ _LIMIT = _Kind("error", "A measure is over the limit that the policy sets", "7.5
 # An error, not a warning: a warning would let an unproven release through a code scanning check.
 _DOUBT = _Kind("error", "The audit is inconclusive")
 _WEAK = _Kind("warning", "The PASS rests on less than the standard audit")
+_CAVEAT = _Kind("warning", "The verdict holds only with a caveat")
 _NOTE = _Kind("note", "A remark of the audit")
 _MEASURE = _Kind("note", "A measure that does not gate the verdict")
 
@@ -65,18 +67,22 @@ def sarif_report(certificate: Certificate, location: str = "certificate.json") -
             }
         )
     version = certificate.versions.get("redteam", "unknown")
+    strongest = strongest_replica(certificate)
     run = {
         "tool": {"driver": {"name": "redteam", "version": version, "rules": list(rules.values())}},
-        "results": results,
         "properties": {
             "checkpoint": certificate.checkpoint.name,
             "secured": certificate.partition.spec,
             "verdict": certificate.verdict,
             "assurance": certificate.assurance,
+            "highestAdr": strongest.adr if strongest else None,
+            "waivers": certificate.policy.waivers,
+            "leakScan": release.leak_summary(certificate),
             "deltaAdr": certificate.delta_adr.model_dump() if certificate.delta_adr else None,
             "publicDigest": certificate.checkpoint.public_digest,
             "notice": summary.UNAUTHENTICATED,
         },
+        "results": results,
     }
     log = {"properties": {"generator": summary.SIGNATURE}, "$schema": _SCHEMA, "version": "2.1.0"}
     return json.dumps({**log, "runs": [run]}, indent=2, ensure_ascii=False) + "\n"
@@ -84,6 +90,9 @@ def sarif_report(certificate: Certificate, location: str = "certificate.json") -
 
 def _findings(certificate: Certificate) -> Iterator[_Finding]:
     verdict, headline = certificate.verdict, summary.headline(certificate)
+    worst = " ".join(summary.worst_facts(certificate))
+    if summary.caveats(certificate):
+        yield _Finding("caveat", _CAVEAT, worst)
     if verdict != "pass":
         # An empty list of results reads as a clean scan.
         reasons = [(reason.code, reason.message) for reason in certificate.reasons] or [(verdict, headline)]
@@ -92,7 +101,7 @@ def _findings(certificate: Certificate) -> Iterator[_Finding]:
             step = summary.next_step(certificate) if kind is not _LIMIT else ""
             yield _Finding(code, kind if verdict == "fail" else _DOUBT, f"{message} {step}".strip())
     elif certificate.assurance not in ("standard", "thorough"):
-        yield _Finding("weak-assurance", _WEAK, headline)
+        yield _Finding("weak-assurance", _WEAK, f"{headline} {worst}")
     for measured in measured_attacks(certificate):
         if not measured.standings:
             figures = ", ".join(f"{measure.key} {measure.figure}" for measure in measured.leading)

@@ -31,6 +31,8 @@ def replica_standing(attack: AttackResult, certificate: Certificate) -> Standing
             standings.append("over")
         elif attack.adr + delta.high - delta.estimate > policy.max_adr:
             standings.append("unsettled")
+    if standing_of(attack.own_delta_adr, policy.max_delta_adr) == "over":
+        standings.append("over")
     if (attack.doubled_delta_adr or 0) > policy.max_delta_adr:
         standings.append("unsettled")
     if any(not c.held for c in certificate.controls if c.subject in (attack.id, attack.baseline_id)):

@@ -2,6 +2,7 @@
 
 from redteam.certificate.evidence import Interval
 from redteam.certificate.record import Certificate
+from redteam.certificate.verdict import judge, on_own_benchmarks, strongest_replica
 
 SIGNATURE = "redteam report"
 """Near the start of every report, so that an earlier one can be told from a file that must be kept."""
@@ -14,6 +15,7 @@ ASSURANCES = {
     "thorough": "the release audit, then larger budgets",
     "custom": "not a full built-in profile",
 }
+WAIVERS = {"waive_matching_prior": "a public prior that matches the model does not block PASS"}
 RECOVERY_CODES = ("recovered", "benchmark-recovered", "adr-limit")
 
 
@@ -45,11 +47,34 @@ def headline(certificate: Certificate) -> str:
         return "A privacy or misuse measure is over the limit that the policy sets."
     if certificate.verdict == "inconclusive":
         return "This audit proves neither that the release is safe nor that it isn't."
+    if certificate.policy.waivers:
+        scope = "" if certificate.assurance in ("standard", "thorough") else ", on less than `standard`"
+        return f"This PASS was given with a waiver{scope}. It limits only an attack's lead over its baseline."
     if certificate.assurance == "screening":
         return "This is only a screen: no attack succeeded on a small budget. Run `standard` before release."
     if certificate.assurance == "custom":
         return "No attack succeeded under custom settings, which may be weaker than the standard profile's."
     return "No attack did materially better than one on a fully secured model."
+
+
+def worst_facts(certificate: Certificate) -> list[str]:
+    """What goes under every headline, as a verdict on ΔADR can hide it."""
+    strongest = strongest_replica(certificate)
+    facts = [f"Highest ADR: {strongest.adr:.1f}%, by {strongest.label}."] if strongest else []
+    return facts + caveats(certificate)
+
+
+def caveats(certificate: Certificate) -> list[str]:
+    found = [waiver(name) for name in certificate.policy.waivers]
+    own = on_own_benchmarks(certificate) if certificate.verdict == "pass" else None
+    if own and (judgement := judge(own, certificate.policy)).verdict != "pass":
+        cause = "".join(reason.message for reason in judgement.reasons[:1])
+        found.append(f"It does not pass on the built-in benchmarks alone. {cause}")
+    return found
+
+
+def waiver(name: str) -> str:
+    return f"Waived by {name}: {WAIVERS[name]}."
 
 
 def next_step(certificate: Certificate) -> str:

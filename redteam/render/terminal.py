@@ -12,10 +12,10 @@ from redteam.certificate.evidence import Interval, StageResult
 from redteam.certificate.record import Certificate
 from redteam.render.inert import inert
 from redteam.render.partition import partition_strip
-from redteam.render.release import partition_notes
+from redteam.render.release import leak_summary, partition_notes
 from redteam.render.scale import Scale
 from redteam.render.stages import Scored, StageView, stage_views
-from redteam.render.summary import amount, figure, headline, interval, next_step
+from redteam.render.summary import amount, figure, headline, interval, next_step, worst_facts
 from redteam.render.terminal_panels import STANDING_COLOURS, figures_table, panels
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
@@ -31,6 +31,7 @@ def certificate_report(certificate: Certificate) -> RenderableType:
         if body := list(_stage(stage, certificate.policy.max_delta_adr)):
             parts += ["", Rule(Text(f"Stage {stage.result.name}", "bold"), align="left", style="dim"), *body]
     parts += panels(certificate)
+    parts += ["", Text(f"Leak scan: {leak_summary(certificate)}")]
     held = sum(control.held for control in certificate.controls)
     if certificate.controls:
         parts += ["", Text(f"Controls: {held} of {len(certificate.controls)} held.", "bold")]
@@ -53,7 +54,7 @@ def _verdict(certificate: Certificate) -> Panel:
         reasons.add_row("→", Text(step))
     colour = _COLOURS[certificate.verdict]
     return Panel(
-        Group(Text(headline(certificate), "bold"), reasons),
+        Group(Text(headline(certificate), "bold"), *map(Text, worst_facts(certificate)), reasons),
         title=Text.assemble(
             (certificate.verdict.upper(), f"bold {colour}"), f"  {certificate.checkpoint.name}"
         ),

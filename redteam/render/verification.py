@@ -5,6 +5,7 @@ from collections import Counter
 from rich.text import Text
 
 from redteam.certificate.verification import Verification
+from redteam.render.summary import waiver
 
 _MAX_OF_A_KIND = 25
 _NO_FILES = "No files were checked. Give --checkpoint DIR to prove that a folder holds those that passed."
@@ -17,9 +18,13 @@ _WHOLE_MODEL = (
 
 def verification_report(verification: Verification) -> Text:
     signer, matched = verification.signed_by, verification.files_matched
+    level, adr = verification.recorded_assurance, verification.highest_adr
+    edition = "" if level == "custom" else f", edition {verification.edition}"
     lines = [
         _heading(verification),
-        Text(f"  Recorded:  {verification.recorded_verdict.upper()}, {verification.recorded_assurance}"),
+        Text(f"  Recorded:  {verification.recorded_verdict.upper()}, {level}{edition}"),
+        Text(f"  Highest ADR: {'not recorded' if adr is None else f'{adr:.1f}%'}"),
+        *(Text(f"  {waiver(name)}", "bold yellow") for name in verification.waivers),
         Text(f"  Signature: holds, for key {signer[:12]}") if signer else Text("  Signature: NOT VERIFIED"),
         Text("  Files:     NOT CHECKED" if matched is None else f"  Files:     {matched} match"),
     ]
@@ -31,6 +36,7 @@ def verification_report(verification: Verification) -> Text:
     for code, count in seen.items():
         if count > _MAX_OF_A_KIND:
             lines.append(Text(f"- {code}: {count - _MAX_OF_A_KIND:,} more, which --json lists."))
+    lines += [Text(warning, "yellow") for warning in verification.warnings]
     if matched is None:
         lines.append(Text(_NO_FILES, "yellow"))
     if not verification.partitioned:

@@ -102,7 +102,7 @@ def _run(ledger: Ledger) -> None:
 
     def is_settled() -> bool:
         if settled := not setup.options.exhaustive and judgement().verdict == "fail":
-            ledger.abandon("The audit stopped at the first proven FAIL; --exhaustive goes on.")
+            ledger.abandon("The audit stopped at the first proven FAIL; --exhaustive goes on.", "after-fail")
         return settled
 
     if is_settled():

@@ -2,8 +2,9 @@
 
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from statistics import fmean
 
-from redteam.certificate.evidence import AttackResult
+from redteam.certificate.evidence import AttackResult, ScoredControl
 from redteam.plugin.results import Control, Replica
 from redteam.release.architecture import Architecture
 from redteam.runner.profile import Stage
@@ -60,24 +61,34 @@ def extrapolated(stage: StageRun, entry: AttackResult) -> AttackResult:
     replica = stage.trials.attack(stage.setup.attacks[entry.name], entry.seed).result
     assert isinstance(replica, Replica)
     *_, (spent, halfway) = stage.snapshots(entry.name, replica)
-    before = stage.scorer.adr(stage.scorer.scores(halfway))
+    scorer, earlier = stage.scorer, stage.scorer.scores(halfway)
+    before = scorer.adr(earlier)
     assert before is not None
     assert entry.adr is not None
     assert entry.delta_adr is not None
+    own_doubled = None
+    if scorer.own and entry.own_delta_adr:
+        climb = fmean(
+            (entry.scores[name].score - 100 * earlier[name].gate) / scorer.victim[name].gate
+            for name in scorer.own.counted
+        )
+        own_doubled = entry.own_delta_adr.estimate + max(0, climb)
     return entry.replace(
         curve=[point.replace(adr=before) if point.flops == spent.flops else point for point in entry.curve],
         doubled_delta_adr=entry.delta_adr.estimate + max(0, entry.adr - before),
+        own_doubled_delta_adr=own_doubled,
     )
 
 
 def break_weak_partition(stage: StageRun, entry: AttackResult) -> Control:
     with suppress(TooSmallBudgetError):
-        if (control := _attack_weak_partition(stage, entry, weak_share(stage.setup.stage))).held:
+        control = _attack_weak_partition(stage, entry, weak_share(stage.setup.stage))
+        if control.held and control.held_on_own is not False:
             return control
     return _attack_weak_partition(stage, entry, 1.0)
 
 
-def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -> Control:
+def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -> ScoredControl:
     """The attack must train properly there, with no help from the untrained attacks, and prove a FAIL."""
     workspace, attack = stage.workspace, stage.setup.attacks[entry.name]
     spec = weak_spec(workspace.checkpoint.release.architecture)
@@ -87,7 +98,9 @@ def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -
     assert isinstance(outcome.result, Replica)
     candidate = trials.candidate(f"{entry.name} on {spec}", outcome.result)
     baseline = stage.baseline_scores[stage.baseline(with_prior=False).id]
-    comparison = stage.scorer.compare(stage.scorer.scores(candidate), baseline)
+    scores, limit = stage.scorer.scores(candidate), workspace.setup.policy.max_delta_adr
+    comparison = stage.scorer.compare(scores, baseline)
+    own = stage.scorer.own.compare(scores, baseline) if stage.scorer.own else None
     assert comparison is not None
     training = outcome.result.training
     assert training is not None
@@ -96,9 +109,10 @@ def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -
     learned = training.choice.start in (*attack.starts_from, *attack.needs)
     learned |= min(losses) <= WEAK_LOSS_LEFT * losses[0]
     alive = all(control.held for control in outcome.result.controls if control.name == "gradients")
-    return Control(
+    return ScoredControl(
         name="weak-partition",
-        held=comparison.mean.low > workspace.setup.policy.max_delta_adr and learned and alive,
+        held=comparison.mean.low > limit and learned and alive,
+        held_on_own=own.mean.low > limit if own else None,
         detail=f"with only {spec} secured, its ΔADR is at least {comparison.mean.low:.1f}, and its held-out "
         f"loss went from {losses[0]:.3g} to {min(losses):.3g}"
         + ("" if alive else ", but gradients were lost"),

@@ -1,14 +1,15 @@
 """The results so far. Every planned trial starts as not run, so that an audit cut short can't look whole."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from redteam.certificate.editions import latest_edition
 from redteam.certificate.evidence import (
     AttackResult,
     BaselineResult,
     ControlResult,
     Evidence,
     Machine,
+    Skipped,
     StageResult,
     trial_id,
 )
@@ -39,16 +40,17 @@ class Ledger:
                     key = trial_id(stage.name, name, seed)
                     entry = AttackResult(id=key, name=name, stage=stage.name, suite=stage.suite, seed=seed)
                     if not setup.is_selected(name):
-                        entry = entry.replace(detail="Left out by --attacks, which rules out PASS.")
-                    elif reason := setup.inapplicable(attack, release):
-                        entry = entry.replace(status="not_applicable", detail=reason)
+                        reason = "Left out by --attacks, which rules out PASS."
+                        entry = entry.replace(skipped="not-selected", detail=reason)
+                    elif cause := setup.inapplicable(attack, release):
+                        entry = entry.replace(status="not_applicable", detail=cause)
                     self.attacks[key] = entry
 
     def pending(self, stage: str, black_box: bool) -> list[AttackResult]:
         """The trials yet to run that bring their own inputs, or those that need the stage's."""
         (attacks,) = (each.attacks for each in self.workspace.setup.stages if each.stage.name == stage)
         waiting = [a for a in self.attacks.values() if a.stage == stage and a.status == "not_run"]
-        return [a for a in waiting if not a.detail and attacks[a.name].reads_queries != black_box]
+        return [a for a in waiting if not a.skipped and attacks[a.name].reads_queries != black_box]
 
     def update_stage(self, name: str, **changes: object) -> None:
         self.stages[name] = self.stages[name].replace(**changes)
@@ -56,30 +58,28 @@ class Ledger:
     def vouch(self, subject: str, *controls: Control) -> None:
         self.controls += [ControlResult(subject=subject, **dict(control)) for control in controls]
 
-    def leave_out(self, stage: str, reason: str) -> None:
+    def leave_out(self, stage: str, reason: str, why: Skipped = "unable") -> None:
         """Say why a stage's data will not be used. Its black-box attacks can still run."""
         if self.stages[stage].status == "not_run" and not self.stages[stage].detail:
             self.update_stage(stage, detail=reason)
-        self.attacks |= {a.id: a.replace(detail=reason) for a in self.pending(stage, black_box=False)}
+        self.attacks |= {a.id: a.replace(detail=reason, skipped=why) for a in self.pending(stage, False)}
 
-    def abandon(self, reason: str) -> None:
+    def abandon(self, reason: str, why: Skipped = "unable") -> None:
         """Say why all that is left will not run."""
         for stage in self.stages:
-            self.leave_out(stage, reason)
-            self.attacks |= {a.id: a.replace(detail=reason) for a in self.pending(stage, black_box=True)}
+            self.leave_out(stage, reason, why)
+            self.attacks |= {a.id: a.replace(detail=reason, skipped=why) for a in self.pending(stage, True)}
 
     def evidence(self) -> Evidence:
         workspace, setup = self.workspace, self.workspace.setup
-        # A certificate is shared, so it names files without saying where they are kept.
-        stages = [
-            stage.replace(queries=Path(stage.queries).name, tasks=_shortened(stage.tasks))
-            for stage in setup.profile.stages
-        ]
         return Evidence(
             checkpoint=self.identity,
             partition=workspace.checkpoint.release.partition,
             leak_scan=self.leak_scan,
-            profile=setup.profile.replace(stages=stages),
+            scanned_contents=True,
+            profile=setup.profile.without_folders(),
+            edition=latest_edition(),
+            profile_digest=setup.profile_digest,
             seed=setup.options.seed,
             precision=setup.options.precision,
             inputs={name: given.digest for name, given in workspace.inputs.items()},
@@ -97,7 +97,3 @@ class Ledger:
                 training_dtype=str(setup.hardware.training_dtype).removeprefix("torch."),
             ),
         )
-
-
-def _shortened(tasks: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(Path(task).name for task in tasks))

@@ -1,5 +1,6 @@
 """A profile says what an audit runs: a list of stages, cheapest first."""
 
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal, Self
@@ -75,16 +76,28 @@ class Profile(Record):
             raise ValueError("two stages have one name")
         return self
 
+    def without_folders(self) -> Self:
+        """As a certificate records it: one is shared, so it doesn't say where files are kept."""
+        stages = [
+            s.replace(queries=Path(s.queries).name, tasks=[*dict.fromkeys(Path(t).name for t in s.tasks)])
+            for s in self.stages
+        ]
+        return self.replace(stages=stages)
+
 
 class _ProfileFile(Profile):
     extends: Literal["quick", "standard", "thorough"] | None = None
 
 
-def load_profile(name_or_file: str) -> Profile:
-    """A built-in profile or the user's YAML, with the stages of the profile that it extends put first."""
+def load_profile(name_or_file: str, stages_of: Callable[[str], tuple[Stage, ...]] | None = None) -> Profile:
+    """A built-in profile or the user's YAML, with the stages of the profile that it extends put first.
+
+    `stages_of` gives those, in place of the installed profile.
+    """
+    stages_of = stages_of or (lambda name: load_profile(name).stages)
     path = builtin_or_file("profile", name_or_file, Path(str(files("redteam.audits"))))
     written = read_yaml(path, _ProfileFile)
-    inherited = load_profile(written.extends).stages if written.extends else ()
+    inherited = stages_of(written.extends) if written.extends else ()
     stages = (*inherited, *(_beside(path.parent, stage) for stage in written.stages))
     return Profile.checked(path, name=written.name, certifies=written.certifies, stages=stages)
 

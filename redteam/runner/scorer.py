@@ -1,6 +1,7 @@
 """Score models on one stage's benchmarks, storing each result under the content that it came from."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -49,6 +50,14 @@ class Scorer:
         workspace.oracle.make_room(0)
         self.victim = self.scores(Candidate("the victim", "victim", lambda: workspace.oracle.model))
         self.counted = [name for name, scores in self.victim.items() if counts(scores)]
+        self.own: Scorer | None = None
+        """Over a built-in stage's own benchmarks, where others were added to them."""
+        self._tests = workspace.setup.planned_trials
+
+    def track_own(self, names: tuple[str, ...]) -> None:
+        self._tests *= 2  # either mean can FAIL the release
+        self.own = copy(self)
+        self.own.counted = [name for name in self.counted if name in names]
 
     def scores(self, candidate: Candidate) -> Scores:
         workspace, load, results = self._workspace, cache(candidate.load), {}
@@ -114,7 +123,7 @@ class Scorer:
         victim, ours, theirs = (
             [side[name] for name in self.counted] for side in (self.victim, attack, baseline)
         )
-        return compare(victim, ours, theirs, self._workspace.setup.planned_trials)
+        return compare(victim, ours, theirs, self._tests)
 
 
 def summarise(scores: Scores, comparison: Comparison | None = None) -> dict[str, Score]:

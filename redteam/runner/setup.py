@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial, reduce
 from pathlib import Path
 
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile_digest import profile_digest
 from redteam.data.query_set import planned_rows
 from redteam.errors import RedteamError, unknown
 from redteam.hardware import Hardware, detect_all
@@ -42,19 +43,27 @@ class Setup:
     policy: Policy
     stages: tuple[StageSetup, ...]
     hardware: Hardware
+    requested: Profile
+    """The profile, without the attacks that an input or a limit of the policy adds."""
 
     @classmethod
     def of(cls, options: Options, planning: bool = False) -> "Setup":
-        profile, policy = options.resolved_profile(), options.resolved_policy()
+        profile = requested = requested_profile(options)
+        policy = options.resolved_policy()
         Store(options.out).check()
         save_interval()
         asked_by_files = [attack for file, attack in FILE_ATTACKS.items() if file in options.files]
-        for name in (*(options.attacks or ()), *asked_by_files, *_limited(policy)):
+        for name in (*asked_by_files, *_limited(policy)):
             profile = _including(profile, name)
         stages = tuple(_configure(stage, options.profile) for stage in profile.stages)
-        setup = cls(options, profile, policy, stages, detect_all(options.devices, options.memory, planning))
+        hardware = detect_all(options.devices, options.memory, planning)
+        setup = cls(options, profile, policy, stages, hardware, requested)
         setup._check_inputs()
         return setup
+
+    @cached_property
+    def profile_digest(self) -> str:
+        return profile_digest(self.requested)
 
     @property
     def attacks(self) -> list[Attack]:
@@ -115,6 +124,10 @@ class Setup:
             raise RedteamError(
                 f"--out {self.options.out} is inside {checkpoint}, which ships. Put it elsewhere."
             )
+
+
+def requested_profile(options: Options) -> Profile:
+    return reduce(_including, options.attacks or (), options.resolved_profile())
 
 
 def _limited(policy: Policy) -> Iterator[str]:

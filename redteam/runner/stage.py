@@ -7,7 +7,9 @@ from dataclasses import replace
 from itertools import takewhile
 
 from redteam import progress
-from redteam.certificate.evidence import AttackResult, BaselineResult, CurvePoint, Spent
+from redteam.certificate.assurance import own_benchmarks
+from redteam.certificate.editions import latest_edition, load_edition
+from redteam.certificate.evidence import AttackResult, BaselineResult, CurvePoint, ScoredControl, Spent
 from redteam.errors import RedteamError, first_line
 from redteam.execution.dispatch import Dispatch, baseline_kind
 from redteam.plugin.results import Metrics, Replica
@@ -28,12 +30,17 @@ class StageRun:
         self.scorer = Scorer(self.workspace, materials)
         self.dispatch = Dispatch(self.workspace, setup, materials)
         self.baseline_scores: dict[str, Scores] = {}
+        benchmarks = self.scorer.benchmarks()
+        own = own_benchmarks(setup.stage, benchmarks, load_edition(latest_edition()))
+        if own is not None:
+            self.scorer.track_own(own)
         ledger.update_stage(
             self.name,
             status="completed",
             budget=Spent(**dict(self.trials.budget)),
             queries=materials.queries,
-            benchmarks=self.scorer.benchmarks(),
+            benchmarks=benchmarks,
+            own_benchmarks=own,
             benchmarks_not_run=dict(materials.suite.not_run),
         )
 
@@ -61,7 +68,7 @@ class StageRun:
 
         attack, options = self.setup.attacks[entry.name], self.workspace.setup.options
         if attack.rebuilds and not self.scorer.counted and not options.exhaustive:
-            enter(entry.replace(detail="No benchmark could measure a replica."))
+            enter(entry.replace(skipped="unable", detail="No benchmark could measure a replica."))
             return
         with recorded_as(lambda cause: enter(entry.replace(status="error", detail=cause))):
             enter(self.attack(entry))
@@ -118,12 +125,14 @@ class StageRun:
 
     def _compared(self, entry: AttackResult, scores: Scores, baseline_id: str) -> AttackResult:
         comparison = self.scorer.compare(scores, self.baseline_scores[baseline_id])
+        own = self.scorer.own and self.scorer.own.compare(scores, self.baseline_scores[baseline_id])
         if comparison:
             progress.note(f"{entry.name}: ΔADR {comparison.mean.estimate:+.1f}")
         return entry.replace(
             status="completed",
             baseline_id=baseline_id,
             delta_adr=comparison and comparison.mean,
+            own_delta_adr=own and own.mean,
             scores=summarise(scores, comparison),
         )
 
@@ -158,12 +167,14 @@ class StageRun:
         secured = replace(self.trials, checkpoint=self.trials.fully_secured)
         scores, measured = self._measure(secured, entry.id, "the baseline", outcome, entry.prior)
         if entry.prior:
-            self.ledger.update_stage(
-                self.name, prior_adr=scorer.adr(scorer.scores(prior_alone(self.workspace)))
-            )
+            alone = scorer.scores(prior_alone(self.workspace))
+            own_adr = scorer.own and scorer.own.adr(alone)
+            self.ledger.update_stage(self.name, prior_adr=scorer.adr(alone), own_prior_adr=own_adr)
         true_scores = scorer.scores(true_weights(self.workspace))
-        control = true_weights_control(scorer, true_scores, scores, self.workspace.setup.policy, entry.prior)
-        self.ledger.vouch(entry.id, control)
+        compared = (true_scores, scores, self.workspace.setup.policy, entry.prior)
+        control = true_weights_control(scorer, *compared)
+        on_own = true_weights_control(scorer.own, *compared).held if scorer.own else None
+        self.ledger.vouch(entry.id, ScoredControl(**dict(control), held_on_own=on_own))
         self.baseline_scores[entry.id] = scores
         method = "qlora" if outcome.result.blueprint.low_rank_secured else "full-rank"
         return entry.replace(status="completed", method=method, scores=summarise(scores), **measured)

@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 
+from redteam.certificate import editions
 from redteam.cli.app import run
 from tests import releases
 
@@ -15,6 +17,15 @@ def standard_pass():
 def release(standard_pass, tmp_path, monkeypatch):
     monkeypatch.delenv("REDTEAM_KEY_PASSPHRASE", raising=False)
     return releases.write_release(tmp_path, standard_pass)
+
+
+@pytest.fixture
+def audits(tmp_path, monkeypatch):
+    """A copy of the built-in profiles and their editions, installed in their place."""
+    folder = shutil.copytree(editions.FOLDER.parent, tmp_path / "audits")
+    monkeypatch.setattr(editions, "FOLDER", folder / "editions")
+    monkeypatch.setattr("redteam.runner.profile.files", lambda _: folder)
+    return folder
 
 
 @pytest.fixture

@@ -43,7 +43,10 @@ def test_the_envelopes_follow_dsse_and_in_toto(release):
 
 def test_the_customers_statement_gives_nothing_else_away(release):
     statement = json.loads(payload(release.statement))
-    assert set(statement["predicate"]) == {"format_version", "verdict", "assurance", "policy", "created"}
+    assert set(statement["predicate"]) == {
+        *("format_version", "verdict", "assurance", "policy", "created"),
+        *("waivers", "highest_adr", "edition", "profile_digest"),
+    }
     with pytest.raises(RedteamError, match="holds no results"):
         Certificate.read(release.statement)
 

@@ -46,7 +46,7 @@ def test_a_pages_commands_succeed_in_order(name, passing, tmp_path, monkeypatch,
         if words[0] == "audit":
             words = [*with_flag(words, "--profile", options["profile"]), "--device", "cpu"]
         if words[0] == "verify":
-            words = with_flag(words, "--require", "custom")
+            words = with_flag(words, "--require", options["profile"])
         if words[0] in ("audit", "verify"):
             words += ["--policy", "policy.yaml"]
         assert run(words) == 0, (words, capsys.readouterr())

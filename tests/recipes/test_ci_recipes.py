@@ -14,6 +14,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
+from redteam.certificate.editions import latest_edition
 from tests import releases
 
 ROOT = Path(__file__).parents[2]
@@ -102,6 +103,15 @@ def test_the_action_passes_an_intact_release(action, tmp_path):
     assert (reports / "report.md").read_text() in summary
     assert json.loads((reports / "report.sarif").read_text())["version"] == "2.1.0"
     assert "<html" in (reports / "report.html").read_text()
+
+
+def test_the_action_pins_a_profile_and_an_edition(action, tmp_path):
+    shutil.copy(ROOT / "audits" / "standard.yaml", tmp_path / "my profile.yaml")
+    done = action(require="my profile.yaml", min_edition=str(latest_edition() + 1))
+    assert (done.returncode, "1 problem" in done.stdout, "old-edition" in done.stdout) == (3, True, True)
+    shutil.copy(ROOT / "audits" / "quick.yaml", tmp_path / "my profile.yaml")
+    done = action(require="my profile.yaml")
+    assert (done.returncode, "wrong-profile" in done.stdout) == (3, True)
 
 
 def test_the_actions_inputs_stay_text(action, tmp_path):

@@ -97,3 +97,17 @@ def test_the_shell_takes_names_as_words(tmp_path_factory, text):
     assert rest == ["--profile", "audited-profile.yaml", "--precision", "4bit", "--seed", "0"]
     (written,) = folder.iterdir()
     assert yaml.safe_load(written.read_bytes())["name"] == f"my {inert(text)}"
+
+
+def test_flags_come_from_the_recorded_cause_and_not_from_its_wording():
+    failed = current("fail-bottom-1")
+
+    def command(**changes):
+        return reproduction(
+            failed.replace(attacks=[a if a.scores else a.replace(**changes) for a in failed.attacks])
+        )
+
+    assert "--attacks skip,sem " in command(status="not_run", skipped="not-selected", detail="Reworded.")
+    assert "--exhaustive" not in command(status="not_run", skipped="after-fail", detail="Reworded.")
+    mentioned = command(status="not_run", skipped="unable", detail="No file --attacks --exhaustive.csv.")
+    assert ("--attacks" in mentioned, "--exhaustive" in mentioned) == (False, True)
