@@ -78,7 +78,7 @@ def test_what_was_not_looked_at_is_not_called_clean(form):
     assert "found in what would ship after partitioning" in words("pass-both-ends", form)
     assert "holds the secured weights and must not ship" in words("pass-both-ends", form)
     assert "must not ship" not in words("fail-bottom-1", form)
-    assert "No secured weight was found" in words("fail-bottom-1", form)
+    assert "No secured tensor's name was found in the files that ship" in words("fail-bottom-1", form)
     assert "Not measured by this audit: membership inference" in words("pass-both-ends", form)
     assert "Not measured by this audit: attribute inference (aia)." in words("ungated", form)
     assert "layer.7.weight" in words("leak", form)
