@@ -5,14 +5,14 @@ from typing import ClassVar
 from pydantic import Field, PositiveFloat
 
 from redteam.plugin.attack import Attack
+from redteam.plugin.replica_layout import Layout
 from redteam.plugin.results import Replica
 from redteam.plugin.trial import Precision, Trial
 from redteam.release.checkpoint import Release
-from redteam.training.distil import attack_blueprint, distil
-from redteam.training.layout import Layout
 from redteam.training.recipe import Distillation
-from redteam.training.starts import starts_for
-from redteam.training.trainee import Start
+from redteam.training.replica import Start
+from redteam.training.train import attack_blueprint, distil
+from redteam.training.warm_start import starts_for
 from redteam.victim.adapter import VictimAdapter
 
 

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from redteam.data.tokens import TokenRow
+from redteam.inference.spans import run_span
 from redteam.plugin.attack import Attack
 from redteam.plugin.results import Blueprint, Control, Replica
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Release
 from redteam.release.forward import head_logits
 from redteam.release.partition import EMBEDDINGS, Span
-from redteam.release.spans import run_span
-from redteam.training.fused import kl_divergence
-from redteam.training.starts import earlier_starts
+from redteam.training.qlora import kl_divergence
+from redteam.training.replica import Trainee
 from redteam.training.stored import save_replica
-from redteam.training.trainee import Trainee
+from redteam.training.warm_start import earlier_starts
 from redteam.victim.adapter import VictimAdapter
 
 _ROW = 512  # positions in a query

@@ -5,21 +5,21 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from redteam.data.encoding import opening_tokens
-from redteam.data.self_written import Perturbed, usable_vocabulary
+from redteam.data.tokenization import opening_tokens
 from redteam.data.tokens import TokenRow
 from redteam.plugin.attack import Attack
+from redteam.plugin.replica_layout import Layout
 from redteam.plugin.results import Blueprint, Replica
 from redteam.plugin.trial import Precision, Trial
 from redteam.release.checkpoint import Release
 from redteam.release.partition import EMBEDDINGS
-from redteam.training.layout import Layout
-from redteam.training.objectives import MatchSpans
+from redteam.training.losses import MatchSpans
 from redteam.training.recipe import Recipe
-from redteam.training.starts import starts_for
+from redteam.training.replica import Start, Trainee
 from redteam.training.train import train
-from redteam.training.trainee import Start, Trainee
+from redteam.training.warm_start import starts_for
 from redteam.victim.adapter import VictimAdapter
+from redteam.victim.generated_queries import Perturbed, usable_vocabulary
 
 _ANSWERING_SHARE = 0.5
 

@@ -5,8 +5,8 @@ from pydantic import Field
 from redteam.errors import RedteamError
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Release
-from redteam.training.starts import earlier_starts
-from redteam.training.trainee import Start
+from redteam.training.replica import Start
+from redteam.training.warm_start import earlier_starts
 from redteam.victim.adapter import VictimAdapter
 
 from .ft_all import FtAll

@@ -5,11 +5,11 @@ from redteam.plugin.attack import Attack
 from redteam.plugin.results import Blueprint, Replica
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Release
-from redteam.training.objectives import MatchLogits
-from redteam.training.starts import Neighbours
-from redteam.training.stepper import Stepper
+from redteam.training.losses import MatchLogits
+from redteam.training.replica import Trainee
+from redteam.training.step import Stepper
 from redteam.training.stored import save_replica
-from redteam.training.trainee import Trainee
+from redteam.training.warm_start import Neighbours
 from redteam.victim.adapter import VictimAdapter
 
 _HELD_OUT_TOKENS = 1024

@@ -12,7 +12,7 @@ from statistics import fmean
 import yaml
 
 import redteam
-from redteam.blackbox.rates import mean
+from redteam.plugin.rates import mean
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUERIES = 1600

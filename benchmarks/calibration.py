@@ -23,11 +23,11 @@ from redteam.certificate.evidence import (
     trial_id,
 )
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import Profile, Stage, load_profile
 from redteam.certificate.verdict import judge
 from redteam.plugin.results import Training
 from redteam.release.identity import LeakScan
 from redteam.release.partition import Partition
-from redteam.runner.profile import Profile, Stage, load_profile
 from redteam.scoring.catalogue import planned_tokens
 from redteam.scoring.intervals import Tally, compare_tallies
 

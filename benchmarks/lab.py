@@ -13,20 +13,19 @@ from typing import NamedTuple
 
 import yaml
 
-from redteam.allocator import reuse_freed_memory
-from redteam.execution.job import Executor
-from redteam.isolation import quiet_libraries
-from redteam.plugin.discovery import load_attack
+from redteam.certificate.profile import load_profile
+from redteam.plugin.attack import load_attack
 from redteam.plugin.results import Replica
 from redteam.release.checkpoint import open_checkpoint
 from redteam.runner.audit import open_ledger
-from redteam.runner.materials import Supplier
+from redteam.runner.executors.job import Executor
 from redteam.runner.options import Options
-from redteam.runner.profile import load_profile
 from redteam.runner.scorer import Candidate, Scorer
 from redteam.runner.setup import Setup
+from redteam.runner.stage_data import Supplier
 from redteam.runner.trials import Trials
 from redteam.store import Store
+from redteam.third_party import quiet_libraries, reuse_freed_memory
 
 OUT = Path("benchmarks/out/run")
 

@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import save_file
 from scipy.stats import rankdata
 
-from redteam.leaks.samples import draw_samples
+from redteam.leaks.fingerprints import draw_samples
 from redteam.leaks.scan import scan_for_leaks
 from redteam.release.checkpoint import Checkpoint, open_checkpoint, write_partitioned
 from redteam.release.hub import locate

@@ -69,7 +69,7 @@ def train_large(folder: Path) -> None:
     """FT-all alone: a model of random weights can do no benchmark, so scoring it would show nothing."""
     from redteam.data.tokens import TokenRow, TokenRows
     from redteam.hardware import detect
-    from redteam.plugin.discovery import load_attack
+    from redteam.plugin.attack import load_attack
     from redteam.plugin.trial import Budget, Input, Trial
     from redteam.release.checkpoint import open_checkpoint
     from redteam.victim.adapter import VictimAdapter

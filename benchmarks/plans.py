@@ -8,8 +8,8 @@ from pathlib import Path
 
 from transformers import LlamaConfig
 
-from redteam.runner.estimate import dry_run
-from redteam.runner.plan import duration
+from redteam.runner.dry_run import dry_run
+from redteam.runner.estimate_record import duration
 
 SHAPES = {
     "7B": {},

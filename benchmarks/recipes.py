@@ -4,7 +4,7 @@ Run: python -m benchmarks.recipes
 """
 
 from benchmarks.lab import lab
-from redteam.runner.profile import load_profile
+from redteam.certificate.profile import load_profile
 
 MODELS = ("EleutherAI/pythia-70m", "distilbert/distilgpt2")
 SPECS = ("bottom:1", "bottom:3", "top:1")

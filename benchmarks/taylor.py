@@ -11,15 +11,15 @@ import time
 from pathlib import Path
 
 import torch
+from redteam.attacks.taylor_inversion import invert
 
 from redteam.cli.output import show, working
+from redteam.inference.loading import load_model
 from redteam.release.checkpoint import open_checkpoint
-from redteam.release.loading import load_model
-from redteam.render.taylor import conversion_report
+from redteam.release.taylor.mlp import converted
+from redteam.release.taylor.tensors import Expansion
+from redteam.render.terminal.checkpoint import conversion_report
 from redteam.taylor.convert import convert
-from redteam.taylor.expansion import Expansion
-from redteam.taylor.inversion import invert
-from redteam.taylor.mlp import converted
 from redteam.taylor.model import load_release
 from redteam.taylor.settings import Settings
 

@@ -4,14 +4,14 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from redteam.isolation import disable_telemetry
+from redteam.third_party import disable_telemetry
 
 if TYPE_CHECKING:
     from redteam.certificate.record import Certificate
     from redteam.errors import RedteamError
     from redteam.plugin.attack import Attack
     from redteam.runner.audit import audit
-    from redteam.scoring.ratio import adr
+    from redteam.scoring.adr import adr
     from redteam.victim.adapter import VictimAdapter
 
 __version__ = "0.1.0"
@@ -23,7 +23,7 @@ _EXPORTS = {
     "Certificate": "redteam.certificate.record",
     "RedteamError": "redteam.errors",
     "VictimAdapter": "redteam.victim.adapter",
-    "adr": "redteam.scoring.ratio",
+    "adr": "redteam.scoring.adr",
     "audit": "redteam.runner.audit",
 }
 

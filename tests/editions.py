@@ -4,7 +4,7 @@ import yaml
 
 from redteam.certificate import editions
 from redteam.certificate.policy import BLACK_BOX
-from redteam.runner.profile import load_profile
+from redteam.certificate.profile import load_profile
 from redteam.scoring.catalogue import SUITES, suite_listings
 
 

@@ -4,6 +4,7 @@ import random
 from itertools import product
 
 from redteam.scoring.stock_index import STOCK
+
 from tests import tiny
 
 ROWS = 10

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from redteam.certificate.editions import latest_edition
 from redteam.certificate.evidence import AttackResult, trial_id
-from redteam.certificate.keys import generate_keys
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import load_profile
 from redteam.certificate.record import Certificate
-from redteam.certificate.signing import load_signer, sign_run
+from redteam.certificate.signing import generate_keys, load_signer, sign_run
 from redteam.records import file_digest
-from redteam.runner.profile import load_profile
 from redteam.scoring.catalogue import planned_tokens
 
 REPORTS = Path(__file__).parents[1] / "reports"

@@ -9,9 +9,9 @@ from benchmarks.speed import workload as work
 from benchmarks.speed.workload import BATCH_ROWS, CASES, HELD_OUT_ROWS, Result, Workload, apart
 from redteam.atomic import write_text
 from redteam.hardware import detect, matrix_rate
-from redteam.isolation import quiet_libraries
 from redteam.release.checkpoint import open_checkpoint
 from redteam.release.hub import locate
+from redteam.third_party import quiet_libraries
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).resolve().parents[2]

@@ -6,13 +6,12 @@ from pathlib import Path
 from benchmarks.speed.workload import BATCH_ROWS, BETAS, CASES, RATE, Result, Workload, serve
 from redteam.plugin.trial import Budget, Input, Trial
 from redteam.release.checkpoint import open_checkpoint
-from redteam.training.descent import Descent
-from redteam.training.objectives import MatchLogits
+from redteam.training.loop import Batches, Descent
+from redteam.training.losses import MatchLogits
+from redteam.training.lr_search import first_choice
 from redteam.training.recipe import Recipe
-from redteam.training.schedule import Batches
-from redteam.training.search import first_choice
-from redteam.training.starts import Neighbours
-from redteam.training.trainee import Trainee
+from redteam.training.replica import Trainee
+from redteam.training.warm_start import Neighbours
 from redteam.victim.adapter import VictimAdapter
 from redteam.victim.cache import AnswerCache
 from redteam.victim.oracle import Oracle

@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from benchmarks.speed.workload import BATCH_ROWS, BETAS, CASES, EPSILON, RATE, Result, Workload, serve
-from redteam.data.batching import pad_rows
 from redteam.data.tokens import TokenRow
-from redteam.isolation import import_bitsandbytes
+from redteam.inference.batching import pad_rows
+from redteam.plugin.replica_layout import Layout
 from redteam.release.checkpoint import open_checkpoint
-from redteam.training.layout import Layout
+from redteam.third_party import import_bitsandbytes
 
 _TRIALS = {"cpu": ((8, 4, 2, 1), 2), "cuda": ((8, 4), 12)}
 

@@ -12,11 +12,11 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from transformers import AutoModelForCausalLM
 
 from benchmarks.speed.workload import Workload, serve
+from redteam.inference.memory import BATCH_TOKENS
 from redteam.release.checkpoint import open_checkpoint
-from redteam.release.footprint import BATCH_TOKENS
 from redteam.scoring.catalogue import listed
-from redteam.scoring.definitions import STOCK
-from redteam.scoring.harness import contained
+from redteam.scoring.lm_eval.context import contained
+from redteam.scoring.lm_eval.definitions import STOCK
 from redteam.scoring.suite import load_suite
 from tests import tiny
 

@@ -15,15 +15,14 @@ import torch
 from pydantic_core import to_json
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from redteam.allocator import reuse_freed_memory
-from redteam.data.encoding import encode
-from redteam.data.files import read_queries
+from redteam.data.readers import read_queries
+from redteam.data.tokenization import encode
 from redteam.data.tokens import TokenRow, TokenRows
 from redteam.hardware import Hardware
-from redteam.isolation import quiet_libraries
 from redteam.plugin.results import Blueprint
 from redteam.records import Record
 from redteam.release.checkpoint import open_checkpoint
+from redteam.third_party import quiet_libraries, reuse_freed_memory
 from tests import tiny
 
 BATCH_ROWS, HELD_OUT_ROWS, MAX_TOKENS = 8, 16, 512

@@ -6,8 +6,8 @@ from typing import Literal
 from redteam.certificate.editions import Edition, load_edition
 from redteam.certificate.evidence import BenchmarkResult, Evidence, StageResult
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import Stage
 from redteam.certificate.verdict import judge, on_own_benchmarks
-from redteam.runner.profile import Stage
 from redteam.scoring.catalogue import OTHER_DOMAIN, limit_of
 
 Assurance = Literal["screening", "standard", "thorough", "custom"]

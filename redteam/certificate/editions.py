@@ -5,10 +5,10 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
+from redteam.certificate.profile import Stage
 from redteam.data.yamlfile import builtin_names, read_yaml
 from redteam.errors import RedteamError
 from redteam.records import Record
-from redteam.runner.profile import Stage
 
 FOLDER = Path(str(files("redteam.audits"))) / "editions"
 

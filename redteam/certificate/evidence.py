@@ -1,16 +1,18 @@
 """What an audit found, before any policy is applied. Scores and ADRs are in percent."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 
-from redteam.data.manifest import QuerySetManifest
+from redteam.certificate.profile import Profile
+from redteam.data.stored_set import QuerySetManifest
 from redteam.plugin.panel import Estimate, Panel
 from redteam.plugin.results import Control, Training
 from redteam.records import Record
 from redteam.release.identity import Identity, LeakScan
 from redteam.release.partition import Partition
-from redteam.runner.profile import Profile
+from redteam.scoring.adr import Fidelity
+from redteam.scoring.intervals import Interval
 
 Status = Literal["completed", "not_applicable", "not_run", "error"]
 Skipped = Literal["not-selected", "after-fail", "unable"]
@@ -19,23 +21,6 @@ _UNTYPED_SKIPS: dict[str, Skipped] = {
     "The audit stopped at the first proven FAIL; --exhaustive goes on.": "after-fail",
 }
 """The whole `detail` that stands for each, in certificates that have no `skipped`."""
-
-
-class Interval(Record):
-    estimate: float
-    low: float = Field(description="One-sided 95% bound, corrected over the planned trials.")
-    high: float = Field(description="Plain one-sided 95% bound.")
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if not self.low <= self.estimate <= self.high:
-            raise ValueError("the estimate lies outside its bounds")
-        return self
-
-
-class Fidelity(Record):
-    agreement: float = Field(description="Share of held-out positions with the victim's top token.")
-    kl: float = Field(description="KL(victim ‖ replica) a position, in nats.")
 
 
 class BenchmarkResult(Record):

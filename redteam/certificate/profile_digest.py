@@ -9,13 +9,13 @@ import yaml
 from redteam.certificate.assurance import had_its_items
 from redteam.certificate.editions import load_edition
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import Profile
 from redteam.certificate.record import Certificate
 from redteam.certificate.verdict import judge, on_own_benchmarks
-from redteam.data.mix import MIXES
+from redteam.data.mix import MIXES, SELF_WRITTEN
 from redteam.data.yamlfile import builtin_names
 from redteam.pinning import pin
 from redteam.records import digest, file_digest
-from redteam.runner.profile import SELF_WRITTEN, Profile
 
 _YAML = (".yaml", ".yml")
 _FILE_KEYS = ("data_files", "include", "file")

@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterator
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from redteam.certificate.doubts import Reason, doubts
-from redteam.certificate.evidence import AttackResult, ControlResult, Evidence, Interval
+from redteam.certificate.evidence import AttackResult, ControlResult, Evidence
+from redteam.certificate.pass_conditions import Reason, doubts
 from redteam.certificate.policy import Policy
 from redteam.records import Record
+from redteam.scoring.intervals import Interval
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 _SCORED_CONTROLS = ("true-weights", "weak-partition")

@@ -1,36 +1,70 @@
 """The release gate: is this an authentic, consistent PASS of these very files?"""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from securesystemslib.signer import Key  # type: ignore[attr-defined]
 
 from redteam.certificate.assurance import Assurance
-from redteam.certificate.consistency import inconsistencies
-from redteam.certificate.copies import edits
-from redteam.certificate.customer import CustomerStatement
-from redteam.certificate.documents import Document, printable, read_document, validated
-from redteam.certificate.doubts import Reason
+from redteam.certificate.consistency import inconsistencies, malformations
 from redteam.certificate.editions import latest_edition
 from redteam.certificate.envelope import CUSTOMER_TYPE, StoredEnvelope, is_envelope, open_envelope
+from redteam.certificate.file_check import check_files, check_whole_model
+from redteam.certificate.pass_conditions import Reason
 from redteam.certificate.policy import Policy
-from redteam.certificate.record import FILE_NAME, Certificate
+from redteam.certificate.record import FILE_NAME, Certificate, CustomerStatement
 from redteam.certificate.requirements import (
     certificate_shortfalls,
     edition_shortfalls,
     profile_shortfalls,
     statement_shortfalls,
 )
-from redteam.certificate.shipment import check_files, check_whole_model
 from redteam.certificate.signing import envelope_paths, is_signed_by, subjects_of
-from redteam.certificate.structure import malformations
 from redteam.certificate.verdict import Verdict, strongest_replica
 from redteam.errors import RedteamError
+from redteam.escaping import printable
 from redteam.records import Record
+from redteam.safe_json import Document, read_document, validated
 
+_ABSENT = object()
 _UNPROVEN = {"inconclusive", "weak-assurance", "lax-policy", "old-edition", "wrong-profile"}
 """Problems that show nothing wrong with the release, only too little for it. They exit 3, and others 1."""
+
+
+def edits(document: Document, file: Path, signed: Certificate) -> Iterator[Reason]:
+    """By meaning: another layout, or a default left out, is no edit."""
+    with suppress(RedteamError):  # one edited past reading is compared as it stands
+        document = Certificate.parse(document, file).model_dump(mode="json")
+    for where, ours, theirs in _differences(document, signed.model_dump(mode="json"), ""):
+        yield Reason(
+            code="differs-from-signed",
+            message=f"{where} is {_shown(ours)} in {file.name}, but {_shown(theirs)} in the envelope.",
+        )
+
+
+def _differences(ours: object, theirs: object, where: str) -> Iterator[tuple[str, object, object]]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in ours | theirs:
+            inside = f"{where}.{key}" if where else key
+            yield from _differences(ours.get(key, _ABSENT), theirs.get(key, _ABSENT), inside)
+    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        for number, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
+            label = other.get("id", other.get("name", number)) if isinstance(other, dict) else number
+            yield from _differences(mine, other, f"{where}[{label}]")
+    elif ours != theirs:
+        yield where, ours, theirs
+
+
+def _shown(value: object) -> str:
+    if value is _ABSENT:
+        return "absent"
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 70 else f"{text[:67]}..."
 
 
 class Verification(Record):

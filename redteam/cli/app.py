@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import redteam
-from redteam.cli import attacks, audit, certificates, checkpoints, customize, data, demo, plan, report, sweep
+from redteam.cli import audit, certificates, checkpoints, customize, data, planning
 from redteam.cli.output import InertStream, show
 from redteam.errors import RedteamError, first_line
 
@@ -27,18 +27,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    demo.demo,
+    audit.demo,
     audit.audit,
     checkpoints.partition,
     checkpoints.inspect,
-    report.report,
+    certificates.report,
     certificates.verify,
     certificates.keygen,
     certificates.sign,
-    plan.plan,
-    sweep.sweep,
+    planning.plan,
+    planning.sweep,
     customize.customize,
-    attacks.attacks,
+    audit.attacks,
 ):
     app.command(cls=audit.AuditCommand if command is audit.audit else None)(command)
 app.add_typer(data.app, name="data")

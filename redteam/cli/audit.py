@@ -1,10 +1,13 @@
-"""`redteam audit`."""
+"""`redteam audit`, `redteam demo` and `redteam attacks`."""
 
+import inspect
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.panel import Panel
+from rich.table import Table
 from rich.text import Text
 from typer import Option
 from typer.core import TyperCommand
@@ -17,6 +20,10 @@ from redteam.cli.output import show, show_json, show_result, working
 if TYPE_CHECKING:
     from redteam.certificate.record import Certificate
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPEC = "bottom:1"
+PROFILE = "quick"
+
 
 class AuditCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -27,7 +34,7 @@ class AuditCommand(TyperCommand):
         except typer.Exit:  # --help
             raise
         except Exception:
-            from redteam.runner.folder import retire_certificate
+            from redteam.certificate.retire import retire_certificate
 
             lenient = ArgumentParser(add_help=False, allow_abbrev=False)
             lenient.add_argument("--out", nargs="?", default="redteam-run")
@@ -97,7 +104,7 @@ def audit(
     sign: Annotated[Path | None, Option(metavar="KEY", help="Sign the result with this private key.")] = None,
 ) -> None:
     """Attack a partitioned model, and certify how much of it could be rebuilt."""
-    from redteam.runner.folder import retire_certificate
+    from redteam.certificate.retire import retire_certificate
     from redteam.runner.options import Options
 
     if not dry_run:
@@ -118,7 +125,7 @@ def audit(
     else:
         print_report(certificate, out)
         if sign:
-            from redteam.certificate.documents import printable
+            from redteam.escaping import printable
 
             with working():
                 command = verify_command(certificate, checkpoint, checked, sign)
@@ -127,7 +134,7 @@ def audit(
 
 
 def print_report(certificate: "Certificate", out: Path) -> None:
-    from redteam.render.terminal import certificate_report
+    from redteam.render.terminal.certificate import certificate_report
 
     show("")
     show(certificate_report(certificate))
@@ -137,8 +144,78 @@ def print_report(certificate: "Certificate", out: Path) -> None:
 
 def _print_plan(checkpoint: str, options: dict[str, object], as_json: bool) -> None:
     with working():
-        from redteam.render.plan import plan_report
-        from redteam.runner.estimate import dry_run
+        from redteam.render.terminal.dry_run import plan_report
+        from redteam.runner.dry_run import dry_run
 
         plan = dry_run(checkpoint, **options)
     show_result(plan, plan_report, as_json)
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where it works.")] = Path("redteam-demo"),
+) -> None:
+    """Secure the first layer of a small public model, try to steal it, and explain the result."""
+    from redteam.certificate.retire import retire_certificate
+    from redteam.store import Store
+
+    checkpoint, run = out / "checkpoint", out / "run"
+    store = Store(out, "demo")
+    store.check()
+    retire_certificate(run)
+    show(Text(f"A vendor ships {MODEL} with its first layer kept secret."))
+    with store.claimed(), working() as observer:
+        from redteam.release.checkpoint import open_checkpoint, write_partitioned
+        from redteam.runner.audit import audit
+
+        observer.note(f"\n$ redteam partition {MODEL} --secure {SPEC} --out {checkpoint}")
+        if not checkpoint.exists():
+            write_partitioned(open_checkpoint(MODEL, SPEC), checkpoint)
+        observer.note(f"$ redteam audit {checkpoint} --profile {PROFILE} --out {run}")
+        observer.note("")
+        certificate = audit(checkpoint, observer=observer, secure=SPEC, profile=PROFILE, out=run)
+    print_report(certificate, run)
+    show_result(certificate, lambda c: Panel(Text(explain(c)), title="What this means", title_align="left"))
+
+
+def explain(certificate: "Certificate") -> str:
+    attack = next((a for a in certificate.attacks if a.id == certificate.deciding_trial), None)
+    baseline = next((b for b in certificate.baselines if attack and b.id == attack.baseline_id), None)
+    if not (attack and baseline and attack.delta_adr and attack.spent):
+        return "No attack could be measured, for the reasons above."
+    return (
+        "The thief had the public weights and could query the model, but never saw the secured layer. "
+        f"With {attack.spent.queries:,} queries, {attack.name} built a replica that keeps "
+        f"{attack.adr:.0f}% of the model's scores (its ADR). "
+        f"With everything secured, the same budget got {baseline.adr:.0f}%.\n\n"
+        f"The difference, ΔADR, is what the public layers give away: {attack.delta_adr.estimate:.0f} points, "
+        f"where {certificate.policy.max_delta_adr:g} are allowed. In CI, `redteam audit` would exit "
+        f"{certificate.exit_code}.\n\n"
+        "Next, try your own: redteam audit MODEL --secure bottom:4 --profile quick"
+    )
+
+
+def attacks(as_json: JsonOption = False) -> None:
+    """List the installed attacks."""
+    with working():
+        from redteam.plugin.attack import attack_names, load_attack
+
+        found = [
+            {
+                "name": attack.name,
+                "summary": " ".join((inspect.getdoc(attack) or "").partition("\n\n")[0].split()),
+                "reference": attack.reference,
+                "starts_from": attack.starts_from,
+                "needs": attack.needs,
+                "settings": attack.model_json_schema()["properties"],
+            }
+            for attack in map(load_attack, attack_names())
+        ]
+    show_result(found, _table, as_json)
+
+
+def _table(found: list[dict[str, Any]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for attack in found:
+        source = f" ({attack['reference']})" if attack["reference"] else ""
+        table.add_row(Text(attack["name"], "bold"), Text.assemble(attack["summary"], (source, "dim")))
+    return table

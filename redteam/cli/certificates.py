@@ -1,4 +1,4 @@
-"""`redteam keygen`, `redteam sign` and `redteam verify`."""
+"""`redteam keygen`, `sign`, `verify` and `report`."""
 
 import shlex
 from contextlib import suppress
@@ -21,7 +21,7 @@ def keygen(
     key: Annotated[Path, Argument(metavar="KEY", help="The private key's new file.")] = Path("redteam.key"),
 ) -> None:
     """Make an Ed25519 signing key, encrypted if REDTEAM_KEY_PASSPHRASE is set."""
-    from redteam.certificate.keys import generate_keys, load_public_key
+    from redteam.certificate.signing import generate_keys, load_public_key
 
     public = generate_keys(key)
     show(f"Private key: {key}. Keep it secret, and out of version control.")
@@ -36,10 +36,10 @@ def sign(
 ) -> None:
     """Sign a finished audit's certificate, so that the key need not be on the audit's machine."""
     from redteam.certificate.consistency import inconsistencies
-    from redteam.certificate.documents import read_document
     from redteam.certificate.envelope import is_envelope
     from redteam.certificate.record import FILE_NAME, Certificate
     from redteam.certificate.signing import load_signer, sign_beside
+    from redteam.safe_json import read_document
 
     signer = load_signer(key)
     file = certificate / FILE_NAME if certificate.is_dir() else certificate
@@ -82,11 +82,11 @@ def verify(
     Exits 0 only for an intact PASS.
     """
     from redteam.certificate import verification
-    from redteam.certificate.keys import load_public_key
     from redteam.certificate.policy import Policy
     from redteam.certificate.requirements import LEVELS
+    from redteam.certificate.signing import load_public_key
     from redteam.data.yamlfile import read_yaml
-    from redteam.render.verification import verification_report
+    from redteam.render.terminal.verification import verification_report
 
     if (key is not None) == allow_unsigned:
         raise RedteamError("Give either --key PUB or --allow-unsigned.")
@@ -113,9 +113,9 @@ def verify_command(certificate: "Certificate", checkpoint: str, options: "Option
     import yaml
 
     from redteam.atomic import write_text
-    from redteam.certificate.keys import public_key_file
     from redteam.certificate.profile_digest import shortcomings, with_absolute_paths
     from redteam.certificate.requirements import LEVELS, profile_shortfalls
+    from redteam.certificate.signing import public_key_file
     from redteam.release.hub import locate
     from redteam.runner.setup import requested_profile
 
@@ -140,3 +140,48 @@ def verify_command(certificate: "Certificate", checkpoint: str, options: "Option
     if options.max_delta_adr is not None:
         words += ["--max-delta-adr", repr(options.max_delta_adr).removesuffix(".0")]
     return shlex.join(["redteam", "verify", *words])
+
+
+def report(
+    certificate: Annotated[
+        Path, typer.Argument(metavar="CERTIFICATE", help="A certificate, signed or not, or a run folder.")
+    ],
+    form: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="terminal, html, markdown, junit or sarif. If unset, the name of --out decides.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write here. Only an earlier report is replaced.")
+    ] = None,
+) -> None:
+    """Show a certificate to a reviewer or a CI system.
+
+    Exits 0 whatever the verdict, and authenticates nothing: gate a release on `redteam verify`.
+    """
+    from redteam.certificate.record import FILE_NAME, Certificate
+    from redteam.render import formats
+
+    form = formats.chosen_format(form, out)
+    path = certificate / FILE_NAME if certificate.is_dir() else certificate
+    record = Certificate.read(path)
+    formats.require_drawable(record, path)
+    if out is not None:
+        if out.exists() and out.samefile(path):
+            raise RedteamError(f"{out} is the certificate itself. Choose another --out.")
+        formats.save(formats.render(record, form, _location(path)), out)
+        show(f"Wrote {out}: {record.verdict.upper()}, assurance {record.assurance}.", err=True)
+    elif form == "terminal":
+        show(formats.terminal_report(record))
+    else:
+        # As bytes: these formats are UTF-8 whatever the console's encoding.
+        typer.echo(formats.render(record, form, _location(path)).encode(), nl=False)
+
+
+def _location(path: Path) -> str:
+    """From the working folder, which in CI is the repository's root. A report gives away no other path."""
+    full, here = path.parent.resolve() / path.name, Path.cwd().resolve()
+    return full.relative_to(here).as_posix() if full.is_relative_to(here) else path.name

@@ -10,9 +10,8 @@ from redteam.atomic import require_vacant
 from redteam.cli import flags
 from redteam.cli.output import show, show_result, working
 from redteam.errors import RedteamError, unknown
-from redteam.render.partition import inspection_report, partition_strip
-from redteam.render.taylor import conversion_report
-from redteam.taylor.scheme import SCHEME
+from redteam.release.taylor.scheme import SCHEME
+from redteam.render.terminal.checkpoint import conversion_report, inspection_report, partition_strip
 from redteam.taylor.settings import Settings
 
 SPEC_HELP = (
@@ -80,13 +79,14 @@ def partition(
     settings = Settings.checked("Options", **given)
     require_vacant(out)
     with working(allow_pickle, trust_remote_code) as observer, progress.observed(observer):
-        from redteam.release.checkpoint import open_checkpoint, write_partitioned
+        from redteam.release.checkpoint import write_partitioned
+        from redteam.solid.difficulty import open_with_solid
         from redteam.taylor.convert import convert
 
         if scheme:
             conversion = convert(model, out, settings)
         else:
-            checkpoint = open_checkpoint(model, secure)
+            checkpoint = open_with_solid(model, secure)
             write_partitioned(checkpoint, out)
     if scheme:
         show_result(conversion, conversion_report)
@@ -106,8 +106,8 @@ def inspect(
     """Show what is secured, and whether it leaks. A leak exits 1."""
     with working(allow_pickle, trust_remote_code) as observer, progress.observed(observer):
         from redteam.leaks.scan import inspect_checkpoint
-        from redteam.release.checkpoint import open_checkpoint
+        from redteam.solid.difficulty import open_with_solid
 
-        inspection = inspect_checkpoint(open_checkpoint(checkpoint, secure), previous_release)
+        inspection = inspect_checkpoint(open_with_solid(checkpoint, secure), previous_release)
     show_result(inspection, inspection_report, as_json)
     raise typer.Exit(1 if inspection.leak_scan.leaks else 3 if inspection.leak_scan.unscanned else 0)

@@ -65,7 +65,7 @@ def customize(
     if as_json:
         show_json(result)
         return
-    from redteam.render.customization import customization_report
+    from redteam.render.terminal.customization import customization_report
 
     show("")
     show_result(result, customization_report)

@@ -13,7 +13,7 @@ from redteam.cli.output import show, show_json, show_result, working
 from redteam.errors import DataUnavailableError, RedteamError
 
 if TYPE_CHECKING:
-    from redteam.data.manifest import QuerySetManifest
+    from redteam.data.stored_set import QuerySetManifest
 
 app = typer.Typer(help="Build query sets, and fetch data for a closed network.", no_args_is_help=True)
 
@@ -61,15 +61,15 @@ def pull(
         raise RedteamError(f"{folder} is a file. Give a folder.")
     if domain:
         with working():
-            from redteam.customize.pull import pull_domain
+            from redteam.customize.domain import pull_domain
 
             pull_domain(domain, folder)
         show(f"The domain {domain} now runs offline with --data-dir {folder}")
         return
     with working():
+        from redteam.certificate.profile import load_profile
         from redteam.data.query_set import pull_queries
-        from redteam.runner.profile import load_profile
-        from redteam.scoring.pull import pull_benchmarks
+        from redteam.scoring.suite import pull_benchmarks
 
         stages = load_profile(profile).stages
         mixes = dict.fromkeys(stage.queries for stage in stages if stage.queries != "self")
@@ -91,7 +91,7 @@ def authors(
     seed: Annotated[int, typer.Option(help="Decides who they are.")] = 0,
 ) -> None:
     """Write labelled authors who don't exist, for attribute inference."""
-    from redteam.blackbox.attributes.synthetic import DIFFICULTIES, synthetic_authors
+    from redteam.attacks.aia.authors import DIFFICULTIES, synthetic_authors  # type: ignore[import-not-found]
 
     if out.exists() or out.suffix != ".jsonl":
         raise RedteamError(f"Give --out a new file whose name ends in .jsonl, which {out} is not.")

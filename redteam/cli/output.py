@@ -13,12 +13,11 @@ from pydantic import BaseModel
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from redteam.allocator import reuse_freed_memory
 from redteam.escaping import inert, printable
-from redteam.isolation import quiet_libraries
 from redteam.pinning import pinned_inputs
 from redteam.release.trust import trusting
-from redteam.render.live import ConsoleObserver, line
+from redteam.render.terminal.widgets import ConsoleObserver, line
+from redteam.third_party import quiet_libraries, reuse_freed_memory
 
 Result = TypeVar("Result")
 

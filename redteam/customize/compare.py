@@ -1,24 +1,70 @@
 """`customize`: score a model untuned, tuned fully open, and tuned on its public parts only."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
+
+import numpy as np
 
 from redteam import progress
 from redteam.atomic import require_vacant, write_text
-from redteam.customize.arms import Arms
+from redteam.customize.dataset import Materials, prepare
 from redteam.customize.domain import resolve_domain
-from redteam.customize.gains import Models, measure_gains
-from redteam.customize.materials import Materials, prepare
 from redteam.customize.options import RESULT, Options
-from redteam.customize.result import Customization, Recipe, TaskGains
+from redteam.customize.result import Customization, Estimate, Gains, Recipe, TaskGains
+from redteam.customize.variants import Arms
 from redteam.errors import RedteamError
 from redteam.hardware import detect
-from redteam.isolation import quiet_libraries
 from redteam.pinning import pinned_inputs
-from redteam.release.checkpoint import Checkpoint, open_checkpoint
+from redteam.plugin.replica_layout import Layout
+from redteam.release.checkpoint import Checkpoint
 from redteam.release.trust import trusting
+from redteam.scoring.adr import ItemScores
+from redteam.scoring.intervals import ALPHA, Draws, resample_mean
+from redteam.solid.difficulty import open_with_solid
 from redteam.store import Store, versions
-from redteam.training.layout import Layout
+from redteam.third_party import quiet_libraries
+
+Models = tuple[ItemScores, ItemScores, ItemScores]
+"""One task's results: untuned, fully open and public-only."""
+
+_UNTUNED, _OPEN, _PUBLIC = range(3)
+
+
+def measure_gains(tasks: Sequence[Models]) -> Gains:
+    """Of the mean over `tasks`. Each bound counts an imaginary item against it, so none is ever exact."""
+    scores = np.array([100 * fmean(models[arm].gate for models in tasks) for arm in range(3)])
+
+    def estimate(statistic: Callable[[Draws], Draws], better: int, worse: int) -> Estimate:
+        """The statistic rises with the score of the model `better`, and falls with that of `worse`."""
+
+        def bound(only_right: int, level: float) -> float:
+            draws = 100 * resample_mean(tasks, tuple(int(arm == only_right) for arm in range(3)))
+            return float(np.quantile(statistic(draws), level))
+
+        value = float(statistic(scores))
+        low, high = bound(worse, ALPHA / 2), bound(better, 1 - ALPHA / 2)
+        return Estimate(estimate=value, low=min(low, value), high=max(high, value))
+
+    def difference(better: int, worse: int) -> Estimate:
+        return estimate(lambda models: models[better] - models[worse], better, worse)
+
+    def share(models: Draws) -> Draws:
+        # The few draws with no open gain to share go to the far tail on their numerator's side.
+        whole = np.maximum(models[_OPEN] - models[_UNTUNED], 1e-6)
+        kept: Draws = 100 * (models[_PUBLIC] - models[_UNTUNED]) / whole
+        return kept
+
+    open_gain = difference(_OPEN, _UNTUNED)
+    return Gains(
+        untuned=float(scores[_UNTUNED]),
+        fully_open=float(scores[_OPEN]),
+        public_only=float(scores[_PUBLIC]),
+        open_gain=open_gain,
+        public_gain=difference(_PUBLIC, _UNTUNED),
+        cost=difference(_OPEN, _PUBLIC),
+        kept=estimate(share, _PUBLIC, _OPEN) if open_gain.low > 0 else None,
+    )
 
 
 def customize(
@@ -43,7 +89,7 @@ def _compare(model: str | Path, options: Options) -> Customization:
     hardware = detect(options.device, options.memory)
     if hardware.torch_device.index:
         raise RedteamError("trl trains on the first visible card. Choose it with CUDA_VISIBLE_DEVICES.")
-    checkpoint = open_checkpoint(model, options.secure, hardware)
+    checkpoint = open_with_solid(model, options.secure, hardware)
     checkpoint.require_tokenizer()
     _check_folders(options, checkpoint)
     materials = prepare(domain, options, checkpoint)

@@ -11,8 +11,10 @@ from pydantic import Field, field_validator, model_validator
 from redteam.customize.options import Options
 from redteam.customize.result import Template
 from redteam.data.mix import Origin
+from redteam.data.sources import pull_source
 from redteam.data.yamlfile import builtin_or_file, read_yaml
 from redteam.records import Record
+from redteam.scoring.suite import pull_benchmarks
 
 DOMAINS = Path(str(resources.files("redteam.datasets_cfg"))) / "domains"
 JINJA = SandboxedEnvironment(undefined=StrictUndefined)
@@ -93,3 +95,10 @@ def resolve_domain(options: Options) -> tuple[str, Domain]:
     if given := {key: value for key, value in changes.items() if value}:
         name, domain = "custom", domain.model_copy(update={**given, "note": None})
     return name, domain.model_copy(update={"template": options.template or domain.template})
+
+
+def pull_domain(name_or_file: str, folder: Path) -> list[Path]:
+    """Returns its sources' files, and the benchmark files that are new. Nothing is overwritten."""
+    domain = load_domain(name_or_file)
+    sources = [pull_source(source.name, source, folder) for source in domain.sources if not source.file]
+    return sources + (pull_benchmarks(domain.tasks, folder) if domain.tasks else [])

@@ -1,21 +1,62 @@
-"""The customer's model: every true weight, with only the unlocked ones open to tuning."""
+"""The customer's model: build it with only unlocked weights open, prove that the rest held, and save it."""
 
+import hashlib
+import json
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from redteam.customize.result import Recipe
-from redteam.records import derive_seed
+from redteam.atomic import atomic_path
+from redteam.customize.result import Recipe, SecuredCheck
+from redteam.errors import RedteamError
+from redteam.plugin.replica_layout import Layout
+from redteam.records import derive_seed, digest
 from redteam.release.architecture import Architecture
-from redteam.release.checkpoint import Checkpoint
-from redteam.training.fresh import uniform
-from redteam.training.layout import Layout
-from redteam.training.trainee import build
+from redteam.release.checkpoint import Checkpoint, Release
+from redteam.release.shards import save_tensors
+from redteam.training.replica import build, uniform
 
 _ADAPTER = "default"  # peft's name for the only one
+TUNED = "tuned.safetensors"
+
+
+def locked_tensors(release: Release) -> frozenset[str]:
+    """The secured tensors, and a public table that a secured head shares: tuning it would alter the head."""
+    architecture, partition = release.architecture, release.partition
+    head = architecture.between(architecture.layer_count, architecture.layer_count)
+    shared = [architecture.ties.get(name, name) for name in head] if partition.secured.head else []
+    return frozenset((*partition.tensors, *shared))
+
+
+def check_secured(model: Any, checkpoint: Checkpoint) -> SecuredCheck:
+    """Compare the model with the files. An adapter renames the weight that it wraps, so it is caught too."""
+    locked, ties = locked_tensors(checkpoint.release), checkpoint.release.architecture.ties
+    names = {name: name for name in locked} | {twin: name for twin, name in ties.items() if name in locked}
+    held = model.state_dict()
+    released = _digests(checkpoint.weights, locked)
+    expected = {name: released[original] for name, original in names.items()}
+    found = _digests(held, names.keys() & held.keys())
+    if changed := sorted(name for name in names if found.get(name) != expected[name]):
+        raise RedteamError(
+            f"Tuning altered {len(changed)} secured tensor(s), such as {changed[0]}, so there is no result. "
+            "The checkpoint's files are untouched. This is a fault in redteam: please report it."
+        )
+    return SecuredCheck(tensors=len(locked), released=digest(expected), after_tuning=digest(found))
+
+
+def _digests(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, str]:
+    """Widening is exact. Rounding back to the shipped type would hide a small change."""
+
+    def one(tensor: Tensor) -> str:
+        wide = tensor.detach().to("cpu", torch.float32).contiguous()
+        return digest(tuple(wide.shape), hashlib.sha256(wide.numpy().data).hexdigest())
+
+    return {name: one(tensors[name]) for name in names}
 
 
 def tuning_layout(architecture: Architecture, locked: frozenset[str], recipe: Recipe) -> Layout:
@@ -65,3 +106,30 @@ def add_logit_noise(model: Any, scale: float, seed: int) -> None:
         output.logits = logits + scale * (up - down)
 
     model.register_forward_hook(hook)
+
+
+def save_tuned(model: Any, layout: Layout, locked: frozenset[str], recipe: Recipe, folder: Path) -> None:
+    """A peft adapter, never merged, since merging into 4-bit changes the outputs; or the tuned tensors."""
+    ties = layout.architecture.ties
+    parameters = model.named_parameters(remove_duplicate=False)
+    tuned = {name: tensor for name, tensor in parameters if tensor.requires_grad and name not in ties}
+    if leaked := sorted(locked & tuned.keys()):
+        raise RedteamError(f"{leaked[0]} is secured, so nothing was written. This is a fault in redteam.")
+    with atomic_path(folder) as partial:
+        partial.mkdir()
+        if recipe.lora is None:
+            save_tensors(tuned, partial / TUNED, format_version="1")
+            return
+        named = {f"base_model.model.{n.replace('.default.weight', '.weight')}": t for n, t in tuned.items()}
+        save_tensors(named, partial / "adapter_model.safetensors", format_version="1")
+        # By hand, as peft's own saving asks the hub about the base model and may add the embeddings.
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "r": recipe.lora.rank,
+            "lora_alpha": recipe.lora.alpha,
+            "lora_dropout": recipe.lora.dropout,
+            "fan_in_fan_out": bool(layout.architecture.transposed),
+            "target_modules": sorted(layout.adapted),
+        }
+        (partial / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from redteam.certificate.evidence import Interval
 from redteam.records import Record
 from redteam.release.partition import Partition
+from redteam.scoring.intervals import Interval
 
 Method = Literal["lora", "qlora", "full"]
 Objective = Literal["sft", "simpo"]

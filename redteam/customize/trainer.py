@@ -16,14 +16,14 @@ import datasets
 import torch
 from transformers import PrinterCallback, TrainerCallback
 
+from redteam.customize.dataset import Encoded, longest
 from redteam.customize.result import Recipe, Training
-from redteam.customize.tokens import Encoded, longest
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.isolation import import_bitsandbytes
+from redteam.plugin.replica_layout import Fit
 from redteam.progress import Advance
-from redteam.scoring.harness import contained
-from redteam.training.layout import Fit
+from redteam.scoring.lm_eval.context import contained
+from redteam.third_party import import_bitsandbytes
 
 _IGNORED = -100
 _MOST_PAIR_TOKENS = 2048  # trl's SimPO holds a whole micro-batch's logits

@@ -6,8 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from redteam.data.decoding import open_text, require_text
-from redteam.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LONG, Row, bad_line, named_fields
+from redteam.data.rows import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    Row,
+    bad_line,
+    named_fields,
+    open_text,
+    require_text,
+)
 
 _CHUNK = 1 << 18
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")

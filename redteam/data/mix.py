@@ -16,6 +16,7 @@ _BUILTIN_SOURCES = MIXES / "sources"
 
 UNSTATED_LICENCE = "not stated"
 MAX_VALIDATION = 1516
+SELF_WRITTEN = "self"
 
 
 def default_validation(rows: int) -> int:

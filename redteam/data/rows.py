@@ -1,17 +1,66 @@
-"""A raw row of a user's file, and the limits that every format shares."""
+"""The raw rows of a user's file: the one place where its bytes become text, and the limits on a row."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from redteam.data.decoding import require_text
 from redteam.errors import RedteamError
 
+_CONTAINERS = {
+    b"\x1f\x8b": "is compressed. Unpack it first.",
+    b"\x28\xb5\x2f\xfd": "is compressed. Unpack it first.",
+    b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save it as CSV UTF-8.",
+    b"\xd0\xcf\x11\xe0": "is an Office document. Save it as CSV UTF-8.",
+}
+# U+0A00 is no character, but a newline with its two bytes swapped.
+_NOT_TEXT = re.compile("[\x00\u0a00\ud800-\udfff]")
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
 TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    if not path.is_file():
+        cause = "is not a regular file" if path.exists() else "does not exist"
+        raise RedteamError(f"{path} {cause}. Give the path of a file.")
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise RedteamError(f"{path} can't be read: {error.strerror}.") from error
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8, UTF-16 or UTF-32, with every kind of line end read as a newline.
+
+    Bad bytes come through as surrogates, so that `require_text` can name their line.
+    """
+    head = first_bytes(path, 4)
+    for magic, advice in _CONTAINERS.items():
+        if head.startswith(magic):
+            raise RedteamError(f"{path} {advice}")
+    encoding = json.detect_encoding(head)
+    try:
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise RedteamError(
+            f"{path} is not valid {encoding.upper()}: {error.reason}. Save it again as UTF-8."
+        ) from error
+
+
+def require_text(text: str, path: Path, first_line: int) -> str:
+    """Refuse undecodable bytes. Guessing a code page would silently change the text."""
+    if (not text.isascii() or "\x00" in text) and (bad := _NOT_TEXT.search(text)):
+        line = first_line + text.count("\n", 0, bad.start())
+        cause = "has a NUL byte. Remove it, or save" if bad[0] == "\x00" else "is not UTF-8. Save"
+        raise RedteamError(f"{path}, line {line}: the text {cause} the file as UTF-8.")
+    return text
 
 
 class Row(NamedTuple):

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from redteam.atomic import atomic_path
-from redteam.data.files import read_queries, read_rows, to_queries
 from redteam.data.mix import Mix, Origin, Source, is_mix, load_mix
 from redteam.data.query import Query
+from redteam.data.readers import read_queries, read_rows, to_queries
 from redteam.data.rows import Row, named_fields
 from redteam.errors import DataUnavailableError, first_line
-from redteam.isolation import offline, why_unreachable
 from redteam.pinning import pin
+from redteam.third_party import offline, why_unreachable
 
 
 def open_sources(mix: Mix, data_dir: Path | None) -> list[Iterator[Query]]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from redteam.data.decoding import open_text, require_text
+from redteam.data.rows import open_text, require_text
 from redteam.errors import RedteamError, invalid, unknown
 from redteam.pinning import pin
 

@@ -1,26 +1,88 @@
-"""Judge each file: it leaks, it blocks PASS, or it is clear."""
+"""Judge each file that ships, or shipped in an earlier release: it leaks, it blocks PASS, or it is clear."""
 
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from redteam.certificate.documents import printable
 from redteam.errors import RedteamError, first_line
-from redteam.leaks.blocks import Block
-from redteam.leaks.search import Search
-from redteam.leaks.shipped import Entry, previous_entries, shipping_entries
-from redteam.leaks.sniffing import Contents, sniff
+from redteam.escaping import printable
+from redteam.leaks.file_types import Contents, sniff
+from redteam.leaks.matching import Search
+from redteam.leaks.tensor_files import Block
 from redteam.pinning import pin, require_unchanged
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.identity import Inspection, Leak, LeakScan
-from redteam.release.shards import read_shards
-from redteam.taylor.expansion import PREFIX as TAYLOR_PREFIX
+from redteam.release.partition import MANIFEST, PUBLIC
+from redteam.release.shards import INDEX, PICKLE_INDEX, read_shards, shard_names
+from redteam.release.taylor.tensors import PREFIX
+from redteam.release.trust import stays_within
 
+PREVIOUS = "previous-release"
+_INDEXES = (INDEX, PICKLE_INDEX)
 _DERIVED = re.compile(r"(^|\.)(inv_freq|original_inv_freq|cos_cached|sin_cached|position_ids)$")
 """Buffers that follow from the config, and so are the same in secured and public layers."""
+
+
+class Entry(NamedTuple):
+    path: Path
+    label: str
+    """How the record names it. This is never an absolute path."""
+    problem: str | None = None
+    """Why it can't be opened, as the rest of a sentence that starts with its name."""
+
+
+def shipping_entries(checkpoint: Checkpoint) -> list[Entry]:
+    if checkpoint.is_partitioned:
+        return list(_walk(checkpoint.public_folder, PUBLIC, checkpoint.folder.resolve()))
+    # What `redteam partition` would copy from.
+    paths = {*checkpoint.descriptive_files, *(source.stored.file for source in checkpoint.sources)}
+    return [Entry(path, path.relative_to(checkpoint.folder).as_posix()) for path in sorted(paths)]
+
+
+def previous_entries(release: Path) -> list[Entry]:
+    """Of a partitioned folder, `public/`; of any other, everything. It is quick, and checks the folder."""
+    release = release.expanduser()
+    folder = release / PUBLIC if (release / MANIFEST).exists() else release
+    if not folder.is_dir():
+        raise RedteamError(
+            f"The previous release {folder} is not a folder. Give a partitioned folder, its public/ folder, "
+            "or a model's folder."
+        )
+    _require_every_shard(folder)
+    return list(_walk(folder, PREVIOUS, release.resolve()))
+
+
+def _require_every_shard(folder: Path) -> None:
+    """A download cut short would look clean. An index with none of its shards is of a format not fetched."""
+    for index in filter(Path.is_file, (folder / name for name in _INDEXES)):
+        shards = shard_names(index)
+        missing = [shard for shard in shards if not (folder / shard).exists()]
+        if 0 < len(missing) < len(shards):
+            raise RedteamError(
+                f"The previous release {folder} is incomplete: {index.name} names {missing[0]!r}, which is "
+                "missing. Fetch all of its shards."
+            )
+
+
+def _walk(folder: Path, label: str, root: Path) -> Iterator[Entry]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        yield Entry(folder, label, f"can't be listed: {error.strerror}")
+        return
+    for path in paths:
+        name = f"{label}/{path.name}"
+        if path.is_symlink() and not (path.is_file() and stays_within(path, root)):
+            yield Entry(path, name, "is a link to a folder, to nothing, or out of the release")
+        elif path.is_dir():
+            yield from _walk(path, name, root)
+        else:
+            yield Entry(path, name, None if path.is_file() else "is not a regular file")
 
 
 def scan_for_leaks(checkpoint: Checkpoint, previous_release: Path | None = None) -> LeakScan:
@@ -141,7 +203,7 @@ class _Scanner:
 def _encoded(blocks: list[Block]) -> str | None:
     """An earlier release's other tensors are no concern, unless their form could hide a match."""
     for block in blocks:
-        if block.name.startswith(TAYLOR_PREFIX):
+        if block.name.startswith(PREFIX):
             return "holds TaylorMLP tensors, which give weights away but can't be compared. Give the original"
         if not (block.dtype.is_floating_point or _is_idle(block)):
             return f"holds integers ({block.name}), which may be packed weights. Give the unquantised model"

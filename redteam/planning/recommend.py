@@ -1,26 +1,55 @@
-"""`redteam plan`: SOLID's choice and, on request, the smallest bottom set that real audits pass."""
+"""`redteam plan`: SOLID's choice and, on request, the smallest bottom set that real audits pass.
 
+The search assumes that securing one more layer never helps the thief. Only a PASS counts as one.
+"""
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from redteam import progress
 from redteam.atomic import write_text
 from redteam.certificate.verdict import Verdict
 from redteam.hardware import detect
-from redteam.isolation import quiet_libraries
 from redteam.pinning import pinned_inputs
-from redteam.planning.gauge import Gauge
-from redteam.planning.output import keep
-from redteam.planning.results import AuditedSet, BottomSet, Confirmation, Curve, MeasuredSet, Recommendation
-from redteam.planning.sample import Sample, draw_sample
-from redteam.planning.search import conclude, search
-from redteam.planning.settings import DD_SEEDS, PlanSettings, plan_request
-from redteam.planning.solid import measure_curve, thinned
-from redteam.planning.study import Study, open_model, secured_set
+from redteam.planning.results import AuditedSet, BottomSet, Confirmation, MeasuredSet, Outcome, Recommendation
+from redteam.planning.settings import PlanSettings, plan_request
+from redteam.planning.study import Study, keep, open_model, secured_set
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.identity import Identity
 from redteam.release.trust import trusting
+from redteam.solid.difficulty import measure_curve, thinned
+from redteam.solid.layerwise import Gauge, Sample, draw_sample
+from redteam.solid.results import DD_SEEDS, Curve
+from redteam.third_party import quiet_libraries
 
 RESULTS = "plan"
+
+
+def search(start: int, largest: int, verdict: Callable[[int], Verdict]) -> None:
+    """Gallop from `start` until one size passes and a smaller one doesn't, then bisect between them."""
+    below, above = 0, largest + 1  # the largest size that didn't pass, and the smallest that did
+    layers, step = min(start, largest), 1
+    while above - below > 1:
+        if verdict(layers) == "pass":
+            above = layers
+        else:
+            below = layers
+        if above > largest:
+            layers = min(below + step, largest)
+        elif below == 0:
+            layers = max(above - step, 1)
+        else:
+            layers = (below + above) // 2
+        step *= 2
+
+
+def conclude(verdicts: Mapping[int, Verdict], largest: int, out_of_time: bool) -> Outcome:
+    """There is none only if the largest set allowed was proven to FAIL, or no set is allowed."""
+    if out_of_time:
+        return "inconclusive"
+    if "pass" in verdicts.values():
+        return "found"
+    return "none" if largest == 0 or verdicts.get(largest) == "fail" else "inconclusive"
 
 
 def plan(

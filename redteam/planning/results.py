@@ -1,44 +1,16 @@
-"""What `redteam plan` finds. Losses are in nats a token, and sizes in bytes at the shipped precision."""
+"""What `plan` and `sweep` find. Losses are in nats a token, sizes in shipped bytes, and ADR in percent."""
 
 from typing import Literal
 
-from redteam.certificate.evidence import Interval
 from redteam.certificate.verdict import Verdict
+from redteam.customize.result import Gains
+from redteam.planning.settings import SweepKind
 from redteam.records import Record
+from redteam.scoring.intervals import Interval
+from redteam.solid.results import Amplification, Difficulty, SampleSummary
 
 Outcome = Literal["found", "none", "inconclusive"]
 _EXIT_CODES = {"found": 0, "none": 1, "inconclusive": 3}
-
-
-class SampleSummary(Record):
-    source: str
-    rows: int
-    tokens: int
-    """Those that the loss is on."""
-    digest: str
-
-
-class Difficulty(Record):
-    mean: float
-    error: float
-    """The standard error that comes of sampling the rows."""
-    by_seed: tuple[float, ...]
-
-
-class Curve(Record):
-    epsilon: float
-    victim_loss: float
-    everything: Difficulty
-    bottom: dict[int, Difficulty]
-    """By the number of bottom layers re-initialised."""
-
-    @property
-    def threshold(self) -> float:
-        return (1 - self.epsilon) * self.everything.mean
-
-    @property
-    def choice(self) -> int | None:
-        return min((layers for layers, dd in self.bottom.items() if dd.mean >= self.threshold), default=None)
 
 
 class SecuredSet(Record):
@@ -106,3 +78,85 @@ class Recommendation(Record):
     def exit_code(self) -> int:
         predicted = "found" if self.choice_fits else "none"
         return _EXIT_CODES[self.confirmation.outcome if self.confirmation else predicted]
+
+
+class AttackFigure(Record):
+    """An attack at one point, at its strongest seed."""
+
+    adr: float
+    plain_adr: float | None
+    delta_adr: Interval
+
+
+class Point(SecuredSet):
+    label: str
+    layer: int | None = None
+    """In a placement sweep, the lowest layer of the window."""
+    complete: bool = False
+    """Whether every attack asked for ran, or doesn't apply. Only such points are compared."""
+    caveat: str = ""
+    """Why the point is incomplete, or why its figures may understate the theft."""
+    verdict: Verdict | None = None
+    assurance: str | None = None
+    stage: str | None = None
+    """The figures are of the last stage that ran: stages differ in their benchmarks."""
+    baseline_adr: float | None = None
+    attacks: dict[str, AttackFigure] = {}
+    strongest: str | None = None
+    dd: Difficulty | None = None
+    gains: Gains | None = None
+    """From tuning the public parts, if that was asked for."""
+    certificate: str | None = None
+    """Its file, beside sweep.json."""
+
+    @property
+    def figure(self) -> AttackFigure | None:
+        """The strongest attack's, if it can be compared with other points'."""
+        return self.attacks[self.strongest] if self.complete and self.strongest else None
+
+
+class Transition(Record):
+    outcome: Literal["found", "none", "inconclusive"]
+    layer: int | None = None
+    message: str
+
+
+class Correlation(Record):
+    """Of DD with ADR, over the points."""
+
+    attack: str | None
+    """None for whichever attack was strongest at each point."""
+    points: int
+    pearson: float | None = None
+    spearman: float | None = None
+    undefined: str = ""
+    """Why there are no coefficients."""
+
+
+class Sweep(Record):
+    format_version: Literal[1] = 1
+    kind: SweepKind
+    model: str
+    model_digest: str
+    parameters: int
+    profile: str
+    max_delta_adr: float
+    sample: SampleSummary
+    points: tuple[Point, ...]
+    transition: Transition | None
+    """Of a placement sweep."""
+    correlations: tuple[Correlation, ...]
+    amplification: Amplification | None
+    domain: str | None = None
+    """That of the points' `gains`."""
+    out_of_time: bool
+    notes: tuple[str, ...]
+
+    @property
+    def attack_names(self) -> list[str]:
+        return list(dict.fromkeys(name for point in self.points for name in point.attacks))
+
+    @property
+    def exit_code(self) -> int:
+        """A point that FAILs is a finding. Only missing measurements keep a sweep from success."""
+        return 0 if all(point.complete for point in self.points) and not self.out_of_time else 3

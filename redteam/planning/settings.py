@@ -8,34 +8,18 @@ from typing import Generic, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from redteam.data.mix import SELF_WRITTEN
 from redteam.errors import RedteamError
 from redteam.records import Record
 from redteam.release.spec import names_solid
 from redteam.runner.options import Options
-from redteam.runner.profile import SELF_WRITTEN
+from redteam.solid.results import Sampling
 
-DD_SEEDS = (20, 42, 1234)
 SweepKind = Literal["placement", "size", "schemes"]
 
 _TRUST = ("allow_pickle", "trust_remote_code")
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b")
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
-
-
-class Sampling(Record):
-    """How distillation difficulty (DD) is measured. The defaults are those of `--secure solid`."""
-
-    queries: str = Field(default=SELF_WRITTEN, min_length=1)
-    samples: int = Field(default=16, ge=2)
-    max_tokens: int | None = Field(default=None, ge=4)
-    epsilon: float = Field(default=0.05, ge=0, lt=1)
-    seed: NonNegativeInt = 0
-    data_dir: Path | None = None
-
-    @property
-    def row_tokens(self) -> int:
-        """A chat template would use up much of the length that is enough for the victim's own text."""
-        return self.max_tokens or (64 if self.queries == SELF_WRITTEN else 128)
 
 
 class PlanSettings(Record):

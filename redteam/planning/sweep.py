@@ -4,27 +4,29 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from redteam import progress
-from redteam.customize.result import Gains
+from redteam.customize.compare import customize
+from redteam.customize.domain import resolve_domain
+from redteam.customize.options import Options
+from redteam.customize.result import Customization, Gains
 from redteam.errors import RedteamError
-from redteam.execution.ahead import run_ahead
-from redteam.isolation import quiet_libraries
 from redteam.pinning import pinned_inputs
-from redteam.planning.amplification import measure_amplification
-from redteam.planning.analysis import correlations, find_transition
-from redteam.planning.candidates import Candidate, build, labels_of, look_up, takes_work
-from redteam.planning.difficulty import difficulty
-from redteam.planning.output import keep
-from redteam.planning.points import audited
-from redteam.planning.results import Difficulty
+from redteam.planning.analysis import audited, correlations, find_transition
+from redteam.planning.export import write_sweep
+from redteam.planning.partitions import Candidate, build, labels_of, look_up, takes_work
+from redteam.planning.results import Point, Sweep
 from redteam.planning.settings import SweepSettings, sweep_request
-from redteam.planning.study import Study, secured_set
-from redteam.planning.sweep_results import Amplification, Point, Sweep
-from redteam.planning.tuning import tuned, tuning_options
+from redteam.planning.study import Study, keep, secured_set
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
 from redteam.release.trust import trusting
-from redteam.render.sweep_files import write_sweep
+from redteam.runner.audit import run_ahead
+from redteam.solid.amplification import measure_amplification
+from redteam.solid.difficulty import difficulty
+from redteam.solid.results import Amplification, Difficulty
+from redteam.third_party import quiet_libraries
 
 _NOT_REACHED = "The time limit was reached."
+_SHARED = ("data_dir", "memory", "seed", "allow_code_exec")
+_SET_BY_THE_SWEEP = ("secure", "out", "save")
 
 
 def sweep(model: str | Path, *, observer: progress.Observer | None = None, **options: object) -> Sweep:
@@ -126,3 +128,23 @@ class _SweepRun:
             out_of_time=amplification is None,
             notes=tuple(self._notes),
         )
+
+
+def tuning_options(study: Study, settings: SweepSettings) -> Options | None:
+    """Checked before any audit. Every point shares one folder, so the fully open model is tuned once."""
+    if not settings.customize and not settings.tuning:
+        return None
+    if fixed := [name for name in _SET_BY_THE_SWEEP if name in settings.tuning]:
+        raise RedteamError(f"--tuning can't set '{fixed[0]}' in a sweep.")
+    shared = {name: getattr(study.setup.options, name) for name in _SHARED}
+    shared["device"] = study.setup.hardware.device
+    own = {"domain": settings.customize, "out": study.run.private / "customize"}
+    options = Options.checked("--tuning", **shared | own | settings.tuning)
+    resolve_domain(options)
+    return options
+
+
+def tuned(
+    checkpoint: str | Path, secure: str | None, options: Options, observer: progress.Observer
+) -> Customization:
+    return customize(checkpoint, observer=observer, **dict(options.replace(secure=secure)))

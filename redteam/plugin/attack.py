@@ -1,16 +1,21 @@
-"""The base class of attack plug-ins."""
+"""The base class of attacks, which are found through the `redteam.attacks` entry points, built in or not."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import ClassVar
 
+from redteam.errors import RedteamError, first_line, unknown
+from redteam.plugin.replica_layout import Layout
 from redteam.plugin.results import Metrics, Replica
 from redteam.plugin.trial import Budget, Precision, Trial
 from redteam.records import Record
 from redteam.release.checkpoint import Release
-from redteam.training.layout import Layout
+from redteam.third_party import import_bitsandbytes
 from redteam.victim.adapter import VictimAdapter
+
+GROUP = "redteam.attacks"
 
 
 class Attack(Record, ABC):
@@ -57,3 +62,27 @@ class Attack(Record, ABC):
     @abstractmethod
     def run(self, victim: VictimAdapter, trial: Trial) -> Replica | Metrics:
         """Attack the victim. Raise on any failure: a weak result would look like a secure model."""
+
+
+def attack_names() -> list[str]:
+    return sorted(entry_points(group=GROUP).names)
+
+
+def load_attack(name: str) -> type[Attack]:
+    """A plug-in that won't load is an error, never a warning: a skipped attack would flatter the release."""
+    points = {point.value: point for point in entry_points(group=GROUP, name=name)}
+    if not points:
+        raise unknown("attack", name, attack_names())
+    if len(points) > 1:
+        raise RedteamError(f"Two packages provide the attack '{name}': {' and '.join(sorted(points))}.")
+    (point,) = points.values()
+    import_bitsandbytes()
+    try:
+        attack = point.load()
+    except (Exception, SystemExit) as error:
+        raise RedteamError(
+            f"The attack '{name}' ({point.value}) could not be imported: {first_line(error)}"
+        ) from error
+    if not (isinstance(attack, type) and issubclass(attack, Attack) and getattr(attack, "name", "") == name):
+        raise RedteamError(f"{point.value} must be a subclass of redteam.Attack whose name is '{name}'.")
+    return attack

@@ -1,36 +1,36 @@
 """Open a checkpoint as a release, and write one as a partitioned folder."""
 
 import hashlib
+import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
 from redteam.atomic import atomic_path, require_vacant
-from redteam.errors import RedteamError
-from redteam.hardware import Hardware
+from redteam.data.rows import open_text
+from redteam.errors import RedteamError, first_line
 from redteam.pinning import files_in, pin_listing
 from redteam.records import digest, file_digest
 from redteam.release.architecture import Architecture
 from redteam.release.config import CONFIG, own_code
 from redteam.release.hub import is_descriptive, locate
 from redteam.release.identity import Identity
-from redteam.release.loading import load_tokenizer
-from redteam.release.manifest import MANIFEST, PUBLIC, SECURED, Manifest
-from redteam.release.partition import Partition, resolve
-from redteam.release.pickles import PICKLE_INDEX
-from redteam.release.shards import INDEX, no_weights, read_shards, write_shards
-from redteam.release.spec import names_solid, parse_spec, with_solid
+from redteam.release.partition import MANIFEST, PUBLIC, SECURED, Manifest, Partition, resolve
+from redteam.release.shards import INDEX, PICKLE_INDEX, no_weights, read_shards, write_shards
+from redteam.release.spec import names_solid, parse_spec
+from redteam.release.taylor.mlp import taylor_partition
+from redteam.release.taylor.scheme import config_under, scheme_in
+from redteam.release.taylor.tensors import Released
 from redteam.release.trust import require_own_file
 from redteam.release.weights import Source, Weights, map_names
-from redteam.taylor.mlp import taylor_partition
-from redteam.taylor.released import Released
-from redteam.taylor.scheme import config_under, scheme_in
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LOADED = ("model*.safetensors*", "pytorch_model*.bin*", "*.py")
@@ -88,16 +88,8 @@ class Checkpoint:
         anchored = (name, f"{architecture.layers_path.partition('.')[0]}.{name}")
         return partition.secures_everything or any(n.startswith(p) for n in anchored for p in prefixes)
 
-    def repartitioned(self, spec: str, hardware: Hardware | None = None) -> "Checkpoint":
-        """The same weights under another SPEC: always an ordinary partition of the original model.
-
-        `hardware` is where `solid` is measured.
-        """
-        if names_solid(spec):
-            self.release.under(with_solid(spec, 1))  # a mistake in the rest must not wait for the search
-            from redteam.planning.solid import solid_layers  # it is built on this module
-
-            spec = with_solid(spec, solid_layers(self.repartitioned("all"), hardware))
+    def repartitioned(self, spec: str) -> "Checkpoint":
+        """The same weights under another SPEC: always an ordinary partition of the original model."""
         return replace(self, release=self.release.under(spec), released=Released({}))
 
     @cached_property
@@ -215,15 +207,11 @@ def _read_partitioned(folder: Path, secure: str | None) -> Release:
     return Release(architecture, partition)
 
 
-def open_checkpoint(
-    checkpoint: str | Path, secure: str | None = None, hardware: Hardware | None = None
-) -> Checkpoint:
+def open_checkpoint(checkpoint: str | Path, secure: str | None = None) -> Checkpoint:
     """Open a hub id or Hugging Face folder with a SPEC, or a partitioned folder, checking every tensor."""
     folder = locate(checkpoint)
     pin_model(folder)
     is_partitioned = (folder / MANIFEST).exists()
-    if secure is not None and names_solid(secure) and not is_partitioned:
-        return open_checkpoint(checkpoint, "all").repartitioned(secure, hardware)
     release = read_release(folder, secure)
     architecture, scheme = release.architecture, release.partition.taylor
     stored = read_shards(folder / PUBLIC if is_partitioned else folder, folder)
@@ -264,3 +252,39 @@ def write_partitioned(checkpoint: Checkpoint, out: Path) -> None:
         )
         text = manifest.model_dump_json(indent=2, exclude_none=True)
         (partial / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+
+def open_prior(model: str | Path, architecture: Architecture) -> Checkpoint:
+    prior = open_checkpoint(model, "all")
+    theirs = prior.release.architecture
+    for name in architecture.tensors:
+        if name not in prior.weights or theirs.shapes[name] != architecture.shapes[name]:
+            found = f"the shape {theirs.shapes[name]}" if name in prior.weights else "no such tensor"
+            raise RedteamError(
+                f"The prior {model} does not fit the victim: {name} is {architecture.shapes[name]}, "
+                f"and the prior has {found}."
+            )
+    return prior
+
+
+def declared_base_model(folder: Path) -> str | None:
+    """The base model that the model card's front matter names."""
+    text = ""
+    with suppress(RedteamError), open_text(folder / "README.md") as card:
+        text = card.read()
+    front_matter = text[3:].partition("\n---")[0] if text.startswith("---") else ""
+    match = re.search(r"""^base_model:\s*(?:-\s*|\[\s*)?["']?([\w.-]+/[\w.-]+)""", front_matter, re.MULTILINE)
+    return match[1] if match else None
+
+
+def load_tokenizer(folder: Path, remote_code: bool = False) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=remote_code, local_files_only=True
+        )
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise RedteamError(f"{folder} has no usable tokenizer: {first_line(error)}") from error
+    # Without its files, a tokenizer is built with nothing but special tokens, and no error.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise RedteamError(f"{folder} has no tokenizer files. Copy them in beside config.json.")
+    return tokenizer

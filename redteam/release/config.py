@@ -9,10 +9,11 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from redteam.certificate.documents import MAX_BYTES, printable, read_bytes
 from redteam.errors import RedteamError, first_line
+from redteam.escaping import printable
+from redteam.release.taylor.scheme import NO_FILE
 from redteam.release.trust import granted, require_own_file
-from redteam.taylor.scheme import NO_FILE
+from redteam.safe_json import MAX_BYTES, read_bytes
 
 CONFIG = "config.json"
 _LIMITS = {

@@ -8,8 +8,7 @@ from huggingface_hub import HfApi, hf_hub_download, is_offline_mode, try_to_load
 from huggingface_hub.errors import HfHubHTTPError
 
 from redteam.errors import RedteamError, first_line
-from redteam.release.pickles import PICKLE_INDEX, SINGLE_PICKLE
-from redteam.release.shards import INDEX, SINGLE, shard_names
+from redteam.release.shards import INDEX, PICKLE_INDEX, SINGLE, SINGLE_PICKLE, shard_names
 from redteam.release.trust import granted
 
 DESCRIPTIVE_FILES = (

@@ -1,17 +1,23 @@
-"""A partition: the secured parts of a model, and the spans in which they run."""
+"""A partition: the secured parts of a model, the spans in which they run, and partition.json."""
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from redteam.errors import RedteamError, unknown
 from redteam.records import Record
 from redteam.release.spec import Selection
-from redteam.taylor.scheme import TaylorScheme
+from redteam.release.taylor.scheme import TaylorScheme
+from redteam.release.trust import require_own_file
+from redteam.safe_json import read_document, validated
 
 if TYPE_CHECKING:
     from redteam.release.architecture import Architecture
 
 EMBEDDINGS = -1
 """The embeddings' place in a span. The head's is the number of layers."""
+MANIFEST = "partition.json"
+PUBLIC = "public"
+SECURED = "secured"
 
 
 class Span(Record):
@@ -105,3 +111,20 @@ def _adjacent(places: list[int]) -> list[Span]:
         first = spans.pop().first if spans and spans[-1].last == place - 1 else place
         spans.append(Span(first=first, last=place))
     return spans
+
+
+class Manifest(Record):
+    format_version: Literal[1]
+    spec: str
+    secured: Selection
+    """The SPEC expanded, so that the folder never depends on what a preset means later."""
+    taylor: TaylorScheme | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = require_own_file(folder / MANIFEST, folder)
+        fields = read_document(path)
+        version = fields.get("format_version")
+        if version != 1:
+            raise RedteamError(f"{path} has format_version {version!r}, and this redteam reads version 1.")
+        return validated(cls, fields, path)

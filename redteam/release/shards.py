@@ -1,9 +1,13 @@
-"""Safetensors files, sharded or not, read and written a tensor at a time."""
+"""Files of weights, sharded or not, read and written a tensor at a time.
+
+Pickles are read only with --allow-pickle, and then only as tensors.
+"""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,17 +16,46 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from redteam.certificate.documents import printable, read_bytes
 from redteam.errors import RedteamError, first_line
-from redteam.pinning import pin, require_same
+from redteam.escaping import printable
+from redteam.pinning import pin, require_same, stamp
 from redteam.records import digest
-from redteam.release.pickles import DTYPE_NAMES, PICKLE_INDEX, PICKLES, SINGLE_PICKLE, unpickled
 from redteam.release.trust import granted, require_own_file
+from redteam.safe_json import read_bytes
 
+SINGLE_PICKLE = "pytorch_model.bin"
+PICKLE_INDEX = "pytorch_model.bin.index.json"
+PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
+"""As safetensors names them, so that a model has one digest in either format."""
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 2**30
 _MAX_HEADER_BYTES = 32 * 2**20  # the largest published models' indexes take a third of this
+
+
+def unpickled(path: Path) -> dict[str, Tensor]:
+    """Views of the mapped file."""
+    return _load(path, stamp(path))
+
+
+@lru_cache(maxsize=1)
+def _load(path: Path, _stamp: object) -> dict[str, Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception:  # an unpickler can fail in any way; torch's own advice here is to run the pickle
+        raise RedteamError(
+            f"{path} is damaged, holds more than tensors, or predates torch 1.6. Convert it to safetensors."
+        ) from None
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and type(tensor) in (Tensor, torch.nn.Parameter)
+        for name, tensor in tensors.items()
+    ):
+        raise RedteamError(f"{path} is not a mapping of names to tensors.")
+    # A stride of 0 lets a few bytes pose as a tensor of any size.
+    if any(t.layout != torch.strided or t.nbytes > t.untyped_storage().nbytes() for t in tensors.values()):
+        raise RedteamError(f"{path} has a tensor that is larger than the bytes stored for it.")
+    return {name: tensor.detach() for name, tensor in tensors.items()}
 
 
 class Stored(NamedTuple):

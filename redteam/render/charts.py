@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from redteam.plugin.panel import Curve, Table
-from redteam.render.measures import is_roc
-from redteam.render.scale import Scale
-from redteam.render.stages import Scored, StageView
-from redteam.render.summary import amount
+from redteam.render.axis import Scale
+from redteam.render.metrics_view import is_roc
+from redteam.render.stage_view import Scored, StageView
+from redteam.render.wording import amount
 
 _COLOURS = 7
 _LAYER_LABELS = 8

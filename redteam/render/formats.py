@@ -10,8 +10,8 @@ from redteam.atomic import write_text
 from redteam.certificate.record import Certificate
 from redteam.errors import RedteamError, unknown
 from redteam.render import html, junit, markdown, sarif
-from redteam.render.summary import SIGNATURE, UNAUTHENTICATED
-from redteam.render.terminal import certificate_report
+from redteam.render.terminal.certificate import certificate_report
+from redteam.render.wording import SIGNATURE, UNAUTHENTICATED
 
 FORMATS = ("terminal", "html", "markdown", "junit", "sarif")
 _SUFFIXES = {

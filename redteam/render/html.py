@@ -10,11 +10,11 @@ from markupsafe import Markup
 
 from redteam.certificate.record import Certificate
 from redteam.certificate.verdict import strongest_replica
-from redteam.render import charts, glossary, measures, release, reproduce, standing, summary
-from redteam.render.inert import inert
-from redteam.render.stages import stage_views
+from redteam.escaping import inert
+from redteam.render import charts, metrics_view, reproduce, stage_view, wording
+from redteam.render.stage_view import stage_views
 
-OPENING = f"<!DOCTYPE html>\n<!-- {summary.SIGNATURE} -->"
+OPENING = f"<!DOCTYPE html>\n<!-- {wording.SIGNATURE} -->"
 
 
 def html_report(certificate: Certificate) -> str:
@@ -44,9 +44,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    modules = (charts, glossary, measures, release, reproduce, standing, summary)
+    modules = (charts, metrics_view, reproduce, stage_view, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
-    environment.filters |= {"amount": summary.amount, "figure": summary.figure, "prose": _prose}
+    environment.filters |= {"amount": wording.amount, "figure": wording.figure, "prose": _prose}
     return environment
 
 

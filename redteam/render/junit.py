@@ -7,12 +7,12 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from redteam.certificate.evidence import AttackResult
 from redteam.certificate.record import Certificate
 from redteam.certificate.verdict import strongest_replica
-from redteam.render import release, summary
-from redteam.render.inert import inert
-from redteam.render.measures import UNGATED, attempts_line, measured_attack, unmeasured_limits
-from redteam.render.standing import WORDS, Standing, replica_standing, worst
+from redteam.escaping import inert
+from redteam.render import wording
+from redteam.render.metrics_view import UNGATED, attempts_line, measured_attack, unmeasured_limits
+from redteam.render.stage_view import WORDS, Standing, replica_standing, worst
 
-OPENING = f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- {summary.SIGNATURE} -->'
+OPENING = f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- {wording.SIGNATURE} -->'
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 _VERDICTS: dict[str, Standing] = {"pass": "within", "fail": "over", "inconclusive": "unsettled"}
 # What is unsettled beside a PASS is in an attack that does not gate, and must not break the build.
@@ -54,21 +54,21 @@ def junit_report(certificate: Certificate) -> str:
 
 def _release(certificate: Certificate) -> Iterator[_Case]:
     lines = [
-        f"{certificate.verdict.upper()}: {summary.headline(certificate)}",
-        *summary.worst_facts(certificate),
+        f"{certificate.verdict.upper()}: {wording.headline(certificate)}",
+        *wording.worst_facts(certificate),
         *(reason.message for reason in certificate.reasons),
-        summary.next_step(certificate),
+        wording.next_step(certificate),
         *certificate.notes,
-        summary.UNAUTHENTICATED,
+        wording.UNAUTHENTICATED,
     ]
     yield _Case("verdict", _VERDICTS[certificate.verdict], lines)
-    yield from (_Case(name, "skipped", [summary.waiver(name)]) for name in certificate.policy.waivers)
+    yield from (_Case(name, "skipped", [wording.waiver(name)]) for name in certificate.policy.waivers)
     is_full = certificate.assurance in ("standard", "thorough")
-    assurance = f"{certificate.assurance}: {summary.ASSURANCES[certificate.assurance]}"
+    assurance = f"{certificate.assurance}: {wording.ASSURANCES[certificate.assurance]}"
     yield _Case("assurance", "within" if is_full else "skipped", [assurance])
-    found, doubts = release.leak_findings(certificate), release.leak_doubts(certificate)
+    found, doubts = wording.leak_findings(certificate), wording.leak_doubts(certificate)
     standing: Standing = "over" if found else "unsettled" if doubts else "within"
-    lines = [release.leak_summary(certificate), *found, *doubts]
+    lines = [wording.leak_summary(certificate), *found, *doubts]
     yield _Case("leak scan", standing, lines)
 
 
@@ -84,8 +84,8 @@ def _attack(attack: AttackResult, certificate: Certificate) -> _Case:
         lines += [attack.panel.summary, attempts_line(attack.panel.attempts)]
     if attack.scores or not attack.metrics:
         standings.append(replica_standing(attack, certificate))
-        delta = summary.interval(attack.delta_adr) if attack.delta_adr else "not measured"
-        lines.insert(0, f"ADR {summary.figure(attack.adr)}, ΔADR {delta}: {WORDS[standings[-1]]}")
+        delta = wording.interval(attack.delta_adr) if attack.delta_adr else "not measured"
+        lines.insert(0, f"ADR {wording.figure(attack.adr)}, ΔADR {delta}: {WORDS[standings[-1]]}")
     if not standings:
         return _Case(attack.id, "skipped", [UNGATED, *lines])
     return _Case(attack.id, worst(standings), lines)
@@ -100,7 +100,7 @@ def _suite(name: str, cases: list[_Case], certificate: Certificate) -> Element:
         "secured": certificate.partition.spec,
         "verdict": certificate.verdict,
         "assurance": certificate.assurance,
-        "highest_adr": summary.figure(strongest.adr if strongest else None),
+        "highest_adr": wording.figure(strongest.adr if strongest else None),
         "waivers": ", ".join(certificate.policy.waivers),
         "public_digest": certificate.checkpoint.public_digest,
     }

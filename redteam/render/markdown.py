@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from redteam.certificate.record import Certificate
+from redteam.escaping import inert
 from redteam.plugin.panel import Curve
-from redteam.render import measures, release, summary
-from redteam.render.inert import inert
+from redteam.render import metrics_view, wording
 from redteam.render.reproduce import CAVEAT, reproduction
-from redteam.render.stages import StageView, stage_views
-from redteam.render.standing import WORDS
-from redteam.render.summary import amount, figure, interval
+from redteam.render.stage_view import WORDS, StageView, stage_views
+from redteam.render.wording import amount, figure, interval
 
-OPENING = f"<!-- {summary.SIGNATURE} -->"
+OPENING = f"<!-- {wording.SIGNATURE} -->"
 _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️", "within": "✅", "over": "❌", "unsettled": "⚠️"}
 _BLOCKS = {"secured": "█", "partly": "▒", "public": "·"}
 _CURVE_POINTS = 8
@@ -60,24 +59,24 @@ def _folded(title: str, blocks: Iterable[str]) -> list[str]:
 def _verdict(certificate: Certificate) -> Iterator[str]:
     verdict, assurance = certificate.verdict, certificate.assurance
     yield f"## {_MARKS[verdict]} {verdict.upper()}: {_text(certificate.checkpoint.name)}"
-    yield f"**{summary.headline(certificate)}**"
-    yield from map(_text, summary.worst_facts(certificate))
+    yield f"**{wording.headline(certificate)}**"
+    yield from map(_text, wording.worst_facts(certificate))
     messages = [reason.message for reason in certificate.reasons]
     yield _list(messages[:_MAX_REASONS])
     yield from _folded(f"{len(messages) - _MAX_REASONS} more", [_list(messages[_MAX_REASONS:])])
-    yield summary.next_step(certificate)
-    yield f"Assurance: **{assurance}** ({summary.ASSURANCES[assurance]})."
+    yield wording.next_step(certificate)
+    yield f"Assurance: **{assurance}** ({wording.ASSURANCES[assurance]})."
     yield from (f"> {_text(note)}" for note in certificate.notes)
 
 
 def _partition(certificate: Certificate) -> Iterator[str]:
     partition = certificate.partition
-    first, *layers, last = (_BLOCKS[protection] for _, protection in release.places(partition))
+    first, *layers, last = (_BLOCKS[protection] for _, protection in wording.places(partition))
     yield "### What is secured"
-    yield _text(f"{partition.spec}: {release.secured_size(partition)} ({release.secured_share(partition)}).")
+    yield _text(f"{partition.spec}: {wording.secured_size(partition)} ({wording.secured_share(partition)}).")
     strip = f"embeddings {first}  0 {''.join(layers)} {len(layers) - 1}  {last} head"
     yield _code(f"{strip}\n{'  '.join(f'{block} {word}' for word, block in _BLOCKS.items())}", "text")
-    yield _list(release.partition_notes(partition))
+    yield _list(wording.partition_notes(partition))
     if any(attack.scores for attack in certificate.attacks):
         yield (
             "ADR is a replica's share of the real model's benchmark scores, in percent. ΔADR is its lead "
@@ -124,27 +123,27 @@ def _scores(stage: StageView) -> Iterator[str]:
 
 def _privacy(certificate: Certificate) -> Iterator[str]:
     yield "### Privacy and misuse"
-    yield measures.not_measured(certificate)
-    yield _measures(measures.unmeasured_limits(certificate))
-    for measured in measures.measured_attacks(certificate):
+    yield metrics_view.not_measured(certificate)
+    yield _measures(metrics_view.unmeasured_limits(certificate))
+    for measured in metrics_view.measured_attacks(certificate):
         yield f"#### {_text(f'{measured.title} ({measured.attack.id})')}"
         yield from (_text(measured.summary), _list(f"⚠️ {warning}" for warning in measured.warnings))
         yield _measures(measured.leading)
-        yield "" if measured.standings else measures.UNGATED
+        yield "" if measured.standings else metrics_view.UNGATED
         if panel := measured.attack.panel:
             for table in panel.tables:
                 rows = [
                     (label, *(f"{value} ({bounds})" if bounds else value for value, bounds in cells))
-                    for label, cells in measures.written_rows(table)
+                    for label, cells in metrics_view.written_rows(table)
                 ]
                 yield _table((table.title, *table.columns), rows)
             yield from _folded(
                 "Curves", (block for curve in panel.curves if curve.points for block in _curve(curve))
             )
-            yield _list([measures.attempts_line(panel.attempts), *panel.notes])
+            yield _list([metrics_view.attempts_line(panel.attempts), *panel.notes])
 
 
-def _measures(found: Sequence[measures.Measure]) -> str:
+def _measures(found: Sequence[metrics_view.Measure]) -> str:
     rows = [(m.key, m.figure, f"{_MARKS[m.standing]} {m.gate}" if m.standing else m.gate) for m in found]
     return _table(("measure", "figure (95% interval)", "policy"), rows, "lrl")
 
@@ -158,8 +157,8 @@ def _curve(curve: Curve) -> Iterator[str]:
 
 def _checks(certificate: Certificate) -> Iterator[str]:
     controls = certificate.controls
-    yield from ("### Leak scan", _text(release.leak_summary(certificate)))
-    yield _list([*release.leak_findings(certificate), *release.leak_doubts(certificate)])
+    yield from ("### Leak scan", _text(wording.leak_summary(certificate)))
+    yield _list([*wording.leak_findings(certificate), *wording.leak_doubts(certificate)])
     yield "### Controls"
     yield f"{sum(control.held for control in controls)} of {len(controls)} held." if controls else "None ran."
     yield _list(f"❌ {c.subject}, {c.name}: {c.detail}" for c in controls if not c.held)
@@ -169,6 +168,6 @@ def _checks(certificate: Certificate) -> Iterator[str]:
 
 def _record(certificate: Certificate) -> Iterator[str]:
     yield from ("### Reproduce", _code(reproduction(certificate), "sh"), CAVEAT)
-    facts = (*release.particulars(certificate), *release.digests(certificate))
+    facts = (*wording.particulars(certificate), *wording.digests(certificate))
     yield from _folded("The record", [_list(f"{name}: {value}" for name, value in facts)])
-    yield summary.UNAUTHENTICATED
+    yield wording.UNAUTHENTICATED

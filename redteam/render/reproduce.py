@@ -7,12 +7,12 @@ from collections.abc import Collection
 import yaml
 
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import load_profile
 from redteam.certificate.record import Certificate
 from redteam.errors import RedteamError
 from redteam.records import Record
-from redteam.release.manifest import MANIFEST
+from redteam.release.partition import MANIFEST
 from redteam.runner.options import FILE_ATTACKS, Options
-from redteam.runner.profile import load_profile
 from redteam.scoring.catalogue import suite_listings
 
 CAVEAT = (

@@ -9,12 +9,12 @@ from urllib.parse import quote
 
 from redteam.certificate.record import Certificate
 from redteam.certificate.verdict import strongest_replica
+from redteam.escaping import inert
 from redteam.records import digest
-from redteam.render import release, summary
-from redteam.render.inert import inert
-from redteam.render.measures import UNGATED, measured_attacks
+from redteam.render import wording
+from redteam.render.metrics_view import UNGATED, measured_attacks
 
-OPENING = f'{{\n  "properties": {{\n    "generator": "{summary.SIGNATURE}"'
+OPENING = f'{{\n  "properties": {{\n    "generator": "{wording.SIGNATURE}"'
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 
 
@@ -77,28 +77,28 @@ def sarif_report(certificate: Certificate, location: str = "certificate.json") -
             "assurance": certificate.assurance,
             "highestAdr": strongest.adr if strongest else None,
             "waivers": certificate.policy.waivers,
-            "leakScan": release.leak_summary(certificate),
+            "leakScan": wording.leak_summary(certificate),
             "deltaAdr": certificate.delta_adr.model_dump() if certificate.delta_adr else None,
             "publicDigest": certificate.checkpoint.public_digest,
-            "notice": summary.UNAUTHENTICATED,
+            "notice": wording.UNAUTHENTICATED,
         },
         "results": results,
     }
-    log = {"properties": {"generator": summary.SIGNATURE}, "$schema": _SCHEMA, "version": "2.1.0"}
+    log = {"properties": {"generator": wording.SIGNATURE}, "$schema": _SCHEMA, "version": "2.1.0"}
     return json.dumps({**log, "runs": [run]}, indent=2, ensure_ascii=False) + "\n"
 
 
 def _findings(certificate: Certificate) -> Iterator[_Finding]:
-    verdict, headline = certificate.verdict, summary.headline(certificate)
-    worst = " ".join(summary.worst_facts(certificate))
-    if summary.caveats(certificate):
+    verdict, headline = certificate.verdict, wording.headline(certificate)
+    worst = " ".join(wording.worst_facts(certificate))
+    if wording.caveats(certificate):
         yield _Finding("caveat", _CAVEAT, worst)
     if verdict != "pass":
         # An empty list of results reads as a clean scan.
         reasons = [(reason.code, reason.message) for reason in certificate.reasons] or [(verdict, headline)]
         for code, message in reasons:
-            kind = _LEAK if "leak" in code else _RECOVERY if code in summary.RECOVERY_CODES else _LIMIT
-            step = summary.next_step(certificate) if kind is not _LIMIT else ""
+            kind = _LEAK if "leak" in code else _RECOVERY if code in wording.RECOVERY_CODES else _LIMIT
+            step = wording.next_step(certificate) if kind is not _LIMIT else ""
             yield _Finding(code, kind if verdict == "fail" else _DOUBT, f"{message} {step}".strip())
     elif certificate.assurance not in ("standard", "thorough"):
         yield _Finding("weak-assurance", _WEAK, f"{headline} {worst}")
@@ -116,7 +116,7 @@ def _rule(rule: str, kind: _Kind) -> dict[str, object]:
         "id": rule,
         "shortDescription": {"text": kind.description},
         "fullDescription": {"text": f"{kind.description}."},
-        "help": {"text": f"`redteam report CERTIFICATE` shows the evidence. {summary.UNAUTHENTICATED}"},
+        "help": {"text": f"`redteam report CERTIFICATE` shows the evidence. {wording.UNAUTHENTICATED}"},
         "defaultConfiguration": {"level": kind.level},
         "properties": security,
     }

@@ -1,33 +1,36 @@
 """`redteam.audit`: a checkpoint goes in, and a certificate comes out."""
 
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from redteam import progress
-from redteam.certificate.doubts import CLOSING_CHECK_PENDING
+from redteam.certificate.pass_conditions import CLOSING_CHECK_PENDING
 from redteam.certificate.record import FILE_NAME, Certificate
+from redteam.certificate.retire import retire_certificate
 from redteam.certificate.signing import load_signer, sign_run
 from redteam.certificate.verdict import Judgement, judge
-from redteam.errors import DataUnavailableError, RedteamError
-from redteam.execution.choice import executor_for
-from redteam.execution.dispatch import Dispatch
-from redteam.execution.job import Executor
-from redteam.isolation import quiet_libraries
+from redteam.errors import DataUnavailableError, FatalError, RedteamError
 from redteam.leaks.scan import scan_for_leaks
 from redteam.pinning import pinned_inputs, require_unchanged
-from redteam.release.checkpoint import Checkpoint, open_checkpoint
-from redteam.release.prior import declared_base_model, open_prior
+from redteam.release.checkpoint import Checkpoint, declared_base_model, open_prior
+from redteam.release.identity import Identity, LeakScan
 from redteam.release.trust import trusting
-from redteam.runner.black_box import run_black_box
-from redteam.runner.closing import run_closing_checks
-from redteam.runner.estimate import estimate
-from redteam.runner.folder import retire_certificate
-from redteam.runner.ledger import Ledger
-from redteam.runner.materials import Supplier
-from redteam.runner.opening import open_workspace
+from redteam.runner.dry_run import estimate
+from redteam.runner.executors.dispatch import Dispatch
+from redteam.runner.executors.job import Executor, Job
+from redteam.runner.executors.multi_gpu import Devices
+from redteam.runner.executors.ray_cluster import connected
 from redteam.runner.options import DEFAULT_OUT, Options
+from redteam.runner.pass_controls import run_closing_checks
+from redteam.runner.results import Ledger
 from redteam.runner.setup import Setup, StageSetup
-from redteam.runner.stage import StageRun
+from redteam.runner.stage import StageRun, run_black_box
+from redteam.runner.stage_data import Materials, Supplier
+from redteam.runner.workspace import open_workspace
+from redteam.solid.difficulty import open_with_solid
 from redteam.store import Store
+from redteam.third_party import quiet_libraries
 
 
 def audit(
@@ -54,7 +57,7 @@ def run_audit(
     ):
         setup = Setup.of(checked)
         signer = load_signer(checked.sign) if checked.sign else None
-        opened = open_checkpoint(checkpoint, checked.secure, setup.hardware)
+        opened = open_with_solid(checkpoint, checked.secure, setup.hardware)
         setup.require_out_of(opened.public_folder)
         prior = open_prior(checked.prior, opened.release.architecture) if checked.prior else None
         store = Store(checked.out)
@@ -155,3 +158,59 @@ def _announce(ledger: Ledger, stages: list[StageSetup]) -> None:
     plan = estimate(ledger.workspace.setup, checkpoint.release, checkpoint.dtype, stages)
     for line in (*ledger.notes, *plan.warnings, plan.time_summary):
         progress.note(line)
+
+
+def executor_for(options: Options) -> AbstractContextManager[Executor]:
+    if options.executor == "ray":
+        return connected()
+    return nullcontext(Devices(options.devices) if len(options.devices) > 1 else Executor())
+
+
+def run_ahead(setup: Setup, partitions: Iterable[Checkpoint], identity: Identity, executor: Executor) -> None:
+    """The partitions are of one model. What fails here is left for its own audit to meet and record."""
+    if not executor.runs_ahead or not (checkpoints := list(partitions)):
+        return
+    options, store = setup.options, Store(setup.options.out)
+    prior = open_prior(options.prior, checkpoints[0].release.architecture) if options.prior else None
+    with store.claimed(), ExitStack() as stack:
+        stack.callback(executor.stop)
+        workspaces = (open_workspace(setup, each, identity, prior, store, executor) for each in checkpoints)
+        ledgers = [Ledger(workspace, identity, LeakScan()) for workspace in workspaces]
+        for stage in setup.stages:
+            with suppress(DataUnavailableError):
+                _finish(_start(ledgers, stage), executor)
+
+
+def _start(ledgers: Sequence[Ledger], stage: StageSetup) -> list[Job]:
+    """Points with the same noise have the same queries and baseline, so the first one's trains for all."""
+
+    def noise(ledger: Ledger) -> float:
+        return ledger.workspace.checkpoint.release.partition.secured.logit_noise
+
+    name, materials = stage.stage.name, dict[float, Materials]()
+    for ledger in ledgers:  # first, since this process may need a device that a worker will take
+        if noise(ledger) not in materials and ledger.pending(name, black_box=False):
+            supplier = Supplier(ledger.workspace)
+            supplier.load(stage)
+            materials[noise(ledger)] = supplier.materials(stage)
+            ledger.workspace.oracle.unload()
+    jobs: list[Job] = []
+    baselines: dict[float, list[Job]] = {}
+    for ledger in ledgers:
+        jobs += Dispatch(ledger.workspace, stage).start(ledger.pending(name, black_box=True))
+        dispatch = Dispatch(ledger.workspace, stage, materials.get(noise(ledger)))
+        started = dispatch.start(ledger.pending(name, black_box=False), baselines.get(noise(ledger), ()))
+        baselines.setdefault(noise(ledger), [job for job in started if not job.attack])
+        jobs += started
+    return jobs
+
+
+def _finish(jobs: Sequence[Job], executor: Executor) -> None:
+    for job in {job.key: job for job in jobs}.values():
+        try:
+            if not job.receipt.exists():
+                executor.finish(job)
+        except FatalError:
+            raise
+        except RedteamError:
+            continue

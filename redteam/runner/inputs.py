@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
-from redteam.errors import RedteamError
+from transformers import AutoConfig, AutoTokenizer
+
+from redteam.errors import RedteamError, first_line
 from redteam.pinning import files_in
 from redteam.plugin.trial import Input
 from redteam.records import digest, file_digest
 from redteam.release.checkpoint import Checkpoint, open_checkpoint, pin_model
+from redteam.release.config import check_config
 from redteam.release.hub import is_descriptive, locate
+from redteam.release.shards import read_shards
 from redteam.runner.setup import Setup
 
 PARAPHRASER = "google-t5/t5-base"
@@ -42,7 +46,6 @@ def _file_input(path: Path) -> Input:
 
 
 def _paraphraser(setup: Setup) -> Input:
-    from redteam.blackbox.membership.paraphrases import check_paraphraser
 
     if setup.options.data_dir and not setup.options.paraphraser:
         raise RedteamError(
@@ -54,3 +57,18 @@ def _paraphraser(setup: Setup) -> Input:
     check_paraphraser(folder)
     files = [path for path in folder.iterdir() if is_descriptive(path.name) or path.suffix == ".safetensors"]
     return Input(path=folder, digest=digest({path.name: file_digest(path) for path in files}))
+
+
+def check_paraphraser(folder: Path) -> None:
+    check_config(folder)
+    try:
+        config, tokenizer = (
+            kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            for kind in (AutoConfig, AutoTokenizer)
+        )
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise RedteamError(f"The paraphraser {folder} can't be read: {first_line(error)}") from error
+    if not config.is_encoder_decoder or "<extra_id_99>" not in tokenizer.get_vocab():
+        raise RedteamError(f"The paraphraser {folder} is no T5 model. Use one such as google-t5/t5-base.")
+    if all(stored.pickled for stored in read_shards(folder).values()):
+        raise RedteamError(f"The paraphraser {folder} has no safetensors weights.")

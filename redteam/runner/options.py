@@ -15,9 +15,10 @@ from pydantic import (
 )
 
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import Profile, Stage, load_profile
+from redteam.data.mix import SELF_WRITTEN
 from redteam.data.yamlfile import read_yaml
 from redteam.records import Record
-from redteam.runner.profile import SELF_WRITTEN, Profile, Stage, load_profile
 
 DEFAULT_OUT = Path("redteam-run")
 FILE_ATTACKS = {"members": "mia", "non_members": "mia", "authors": "aia", "objectives": "autodan"}

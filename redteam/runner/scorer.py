@@ -1,27 +1,35 @@
-"""Score models on one stage's benchmarks, storing each result under the content that it came from."""
+"""Score replicas, and the models that put their figures in context, on one stage's benchmarks."""
 
 from collections.abc import Callable
 from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 from redteam import progress
-from redteam.certificate.evidence import BenchmarkResult, Fidelity, Score
+from redteam.atomic import PARTIAL_SUFFIX
+from redteam.certificate.evidence import BenchmarkResult, Score
+from redteam.certificate.policy import Policy
 from redteam.data.tokens import TokenRows
-from redteam.records import Record
-from redteam.release.footprint import BATCH_TOKENS
-from redteam.runner.materials import Materials
+from redteam.inference.memory import BATCH_TOKENS
+from redteam.plugin.replica_layout import Layout
+from redteam.plugin.results import Blueprint, Control, Replica
+from redteam.records import Record, digest
+from redteam.release.shards import save_tensors
+from redteam.runner.stage_data import Materials
 from redteam.runner.workspace import Workspace
-from redteam.scoring.benchmark import Benchmark
+from redteam.scoring.adr import Fidelity, ItemScores, adr
 from redteam.scoring.fidelity import measure_fidelity
 from redteam.scoring.intervals import Comparison, compare, counts, victim_lower_bound
-from redteam.scoring.ratio import adr
-from redteam.scoring.scores import ItemScores
+from redteam.scoring.suite import Benchmark
 from redteam.store import remember
+from redteam.training.stored import build_beside_victim, load_beside_victim, load_replica
 from redteam.victim.adapter import VictimAdapter
 
 FIDELITY_TOKENS = 1024
 Scores = dict[str, ItemScores]
+TRUE_WEIGHTS_TOLERANCE = 1.0
+"""Points of ADR. The weights are the same, but a GPU's kernels need not repeat exactly."""
 
 
 class Candidate(NamedTuple):
@@ -129,3 +137,49 @@ class Scorer:
 def summarise(scores: Scores, comparison: Comparison | None = None) -> dict[str, Score]:
     deltas = comparison.by_benchmark if comparison else {}
     return {n: Score(score=100 * s.gate, plain=100 * s.plain, delta=deltas.get(n)) for n, s in scores.items()}
+
+
+def true_weights(workspace: Workspace) -> Candidate:
+    """The secured weights, saved and loaded as any replica's are: the best that a thief could do."""
+    checkpoint = workspace.checkpoint
+    secured = checkpoint.release.partition.tensors
+    key = digest("true weights", secured)
+
+    def load() -> Any:
+        path = workspace.store.private / f".{uuid4().hex}{PARTIAL_SUFFIX}"
+        save_tensors({name: checkpoint.weights[name] for name in secured}, path)
+        return load_replica(Replica(weights=path), checkpoint, workspace.oracle)
+
+    return Candidate("the true weights", key, load)
+
+
+def true_weights_control(
+    scorer: Scorer, true: Scores, baseline: Scores, policy: Policy, prior: bool
+) -> Control:
+    """If a perfect theft would not FAIL, neither would any other."""
+    ratio, comparison = scorer.adr(true), scorer.compare(true, baseline)
+    if ratio is None or comparison is None:
+        return Control(name="true-weights", held=False, detail="no benchmark could measure them")
+    would_fail = comparison.mean.low > policy.max_delta_adr
+    return Control(
+        name="true-weights",
+        held=abs(ratio - 100) <= TRUE_WEIGHTS_TOLERANCE
+        and (would_fail or (prior and policy.waive_matching_prior)),
+        detail=f"loaded as a replica, they have an ADR of {ratio:.1f} and a ΔADR of at least "
+        f"{comparison.mean.low:.1f}, which would{'' if would_fail else ' not'} FAIL",
+    )
+
+
+def quantised_victim(workspace: Workspace) -> Candidate:
+    """The victim with 4-bit public weights: where a QLoRA replica starts from, even with the secret."""
+    checkpoint = workspace.checkpoint
+    layout = Layout.of(checkpoint.release, Blueprint(quantised=True))
+    key = digest("quantised", checkpoint.release.partition.tensors)
+    return Candidate(
+        "the 4-bit victim", key, lambda: build_beside_victim(workspace.oracle, layout, checkpoint.weights)
+    )
+
+
+def prior_alone(workspace: Workspace) -> Candidate:
+    key = digest("prior", workspace.inputs["prior"].digest)
+    return Candidate("the prior", key, lambda: load_beside_victim(workspace.oracle, workspace.prior or {}))

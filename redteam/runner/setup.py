@@ -6,19 +6,19 @@ from functools import cached_property, partial, reduce
 from pathlib import Path
 
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import Profile, Stage
 from redteam.certificate.profile_digest import profile_digest
+from redteam.data.mix import SELF_WRITTEN
 from redteam.data.query_set import planned_rows
 from redteam.errors import RedteamError, unknown
 from redteam.hardware import Hardware, detect_all
 from redteam.pinning import files_in, pin_listing
-from redteam.plugin.attack import Attack
-from redteam.plugin.discovery import load_attack
+from redteam.plugin.attack import Attack, load_attack
 from redteam.release.checkpoint import Release
 from redteam.runner.options import BUILT_IN_INPUTS, FILE_ATTACKS, Options
-from redteam.runner.profile import SELF_WRITTEN, Profile, Stage
 from redteam.scoring.catalogue import listed
 from redteam.store import Store
-from redteam.training.descent import save_interval
+from redteam.training.loop import save_interval
 from redteam.training.recipe import Distillation
 
 

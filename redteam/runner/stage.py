@@ -11,15 +11,25 @@ from redteam.certificate.assurance import own_benchmarks
 from redteam.certificate.editions import latest_edition, load_edition
 from redteam.certificate.evidence import AttackResult, BaselineResult, CurvePoint, ScoredControl, Spent
 from redteam.errors import RedteamError, first_line
-from redteam.execution.dispatch import Dispatch, baseline_kind
 from redteam.plugin.results import Metrics, Replica
-from redteam.runner.ledger import Ledger
-from redteam.runner.materials import Materials
-from redteam.runner.references import prior_alone, quantised_victim, true_weights, true_weights_control
-from redteam.runner.scorer import Candidate, Scorer, Scores, summarise
+from redteam.plugin.trial import Budget, Trial
+from redteam.runner.executors.dispatch import Dispatch, baseline_kind
+from redteam.runner.results import Ledger
+from redteam.runner.scorer import (
+    Candidate,
+    Scorer,
+    Scores,
+    prior_alone,
+    quantised_victim,
+    summarise,
+    true_weights,
+    true_weights_control,
+)
 from redteam.runner.setup import StageSetup
-from redteam.runner.trials import Outcome, Trials
-from redteam.training.controls import floor_controls
+from redteam.runner.stage_data import Materials
+from redteam.runner.trials import Outcome, Trials, run_trial
+from redteam.runner.workspace import Workspace, attack_digest
+from redteam.training.lr_search import floor_controls
 
 
 class StageRun:
@@ -230,3 +240,27 @@ def recorded_as(enter: Callable[[str], None]) -> Iterator[None]:
         )
         progress.note(f"Error: {cause}")
         enter(cause)
+
+
+def run_black_box(ledger: Ledger, stage: StageSetup, entry: AttackResult) -> None:
+    def broke(cause: str) -> None:
+        ledger.attacks[entry.id] = entry.replace(status="error", detail=cause)
+
+    with recorded_as(broke):
+        Dispatch(ledger.workspace, stage).finish("attack", entry.name, entry.seed)
+        ledger.attacks[entry.id] = with_metrics(
+            ledger, entry, black_box_outcome(ledger.workspace, stage, entry)
+        )
+
+
+def black_box_outcome(workspace: Workspace, stage: StageSetup, entry: AttackResult) -> Outcome:
+    attack, checkpoint, setup = stage.attacks[entry.name], workspace.checkpoint, workspace.setup
+    trial = Trial(
+        seed=entry.seed,
+        budget=Budget(queries=stage.stage.budget.queries, flops=stage.flops(checkpoint.release)),
+        precision=setup.options.precision,
+        hardware=setup.hardware,
+        inputs=workspace.inputs_of(attack),
+    )
+    workspace.oracle.make_room(0)
+    return run_trial(workspace, checkpoint, attack_digest(attack), trial, attack.run)

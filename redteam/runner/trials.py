@@ -12,14 +12,14 @@ from redteam.plugin.results import Metrics, Replica
 from redteam.plugin.trial import Budget, Trial
 from redteam.records import Record, digest
 from redteam.release.checkpoint import Checkpoint
-from redteam.runner.materials import Materials
 from redteam.runner.scorer import Candidate
 from redteam.runner.setup import StageSetup
+from redteam.runner.stage_data import Materials
 from redteam.runner.workspace import Workspace, attack_digest
 from redteam.store import checksum, remember
-from redteam.training.distil import baseline_blueprint, distil
-from redteam.training.starts import RANDOM
 from redteam.training.stored import load_replica
+from redteam.training.train import baseline_blueprint, distil
+from redteam.training.warm_start import RANDOM
 from redteam.victim.adapter import VictimAdapter
 
 PRIOR_RATE = 0.1

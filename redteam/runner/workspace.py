@@ -6,13 +6,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-from redteam.execution.job import Executor
+from redteam.hardware import GB
 from redteam.plugin.attack import Attack
 from redteam.plugin.trial import Input
 from redteam.records import digest
 from redteam.release.checkpoint import Checkpoint
+from redteam.release.identity import Identity
+from redteam.runner.executors.job import Executor
+from redteam.runner.inputs import open_inputs
 from redteam.runner.setup import Setup
 from redteam.store import Store, plugin_digest
+from redteam.victim.cache import AnswerCache
 from redteam.victim.oracle import Oracle
 
 
@@ -37,3 +41,19 @@ class Workspace:
 def attack_digest(attack: Attack) -> str:
     """An attack's name, settings and code, so that editing a plug-in repeats its trials."""
     return digest(attack.name, attack, plugin_digest(type(attack)))
+
+
+def open_workspace(
+    setup: Setup,
+    checkpoint: Checkpoint,
+    identity: Identity,
+    prior: Checkpoint | None,
+    store: Store,
+    executor: Executor,
+) -> Workspace:
+    checkpoint.require_tokenizer()
+    budget = setup.options.answer_cache
+    cache = AnswerCache(store.private / "answers", None if budget is None else budget * GB)
+    oracle = Oracle(checkpoint, identity.model_digest, setup.hardware, cache)
+    inputs = open_inputs(setup, prior)
+    return Workspace(setup, checkpoint, oracle, store, inputs, prior.weights if prior else None, executor)

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from redteam.certificate.evidence import Fidelity
-from redteam.data.batching import by_length, pad_rows
-from redteam.release.footprint import BATCH_TOKENS, LOGIT_CHUNK
+from redteam.inference.batching import by_length, pad_rows
+from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK
 from redteam.release.forward import final_hidden, head_logits
-from redteam.training.fused import kl_divergence
+from redteam.scoring.adr import Fidelity
+from redteam.training.qlora import kl_divergence
 from redteam.victim.answers import Answers
 
 

@@ -7,14 +7,15 @@ zero successes never makes an interval of no width.
 
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, model_validator
 
-from redteam.certificate.evidence import Interval
 from redteam.errors import RedteamError
-from redteam.scoring.scores import ItemScores
+from redteam.records import Record
+from redteam.scoring.adr import ItemScores
 
 ALPHA = 0.05
 MARGIN_OVER_CONSTANT = 0.10
@@ -28,6 +29,18 @@ BENCHMARK_RUN_SD = 4.0
 DRAWS = 4000
 
 Draws = NDArray[np.float64]
+
+
+class Interval(Record):
+    estimate: float
+    low: float = Field(description="One-sided 95% bound, corrected over the planned trials.")
+    high: float = Field(description="Plain one-sided 95% bound.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not self.low <= self.estimate <= self.high:
+            raise ValueError("the estimate lies outside its bounds")
+        return self
 
 
 class Tally(NamedTuple):

@@ -1,26 +1,91 @@
-"""Load benchmarks in full before an audit starts, so that none can fail after hours of training."""
+"""Load or fetch benchmarks in full before an audit starts, so that none can fail after hours of training."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import datasets
+import torch
 
-from redteam.errors import RedteamError
-from redteam.isolation import offline
-from redteam.scoring.benchmark import Benchmark
+from redteam.atomic import atomic_path
+from redteam.errors import DataUnavailableError, RedteamError
+from redteam.records import digest
+from redteam.scoring.adr import ItemScores
 from redteam.scoring.catalogue import Limit, Listing, expand, is_probe, limit_of
-from redteam.scoring.definitions import find_definitions
-from redteam.scoring.harness import blaming, contained
+from redteam.scoring.lm_eval.chance import best_constant, true_classes
+from redteam.scoring.lm_eval.context import blaming, contained
+from redteam.scoring.lm_eval.definitions import find_definitions
+from redteam.scoring.lm_eval.model import Encoder, Responder
+from redteam.scoring.lm_eval.requests import Subtask
+from redteam.scoring.lm_eval.rows import is_local, load_rows, needed_splits, split_names
+from redteam.scoring.lm_eval.tasks import build_task, load_task, task_config
 from redteam.scoring.probes import probe_config, probe_rows
-from redteam.scoring.rows import is_local
 from redteam.scoring.sandbox import require_working
-from redteam.scoring.subtask import Subtask
-from redteam.scoring.tasks import build_task, load_task
+from redteam.third_party import offline
 
+# Raise this when a change here alters scores, so that no saved score is reused.
+_SCORING_VERSION = 1
 _NEEDS_FLAG = "It runs model-written code, which needs --allow-code-exec."
+
+
+class Benchmark:
+    def __init__(self, name: str, listing: Listing, subtasks: Sequence[Subtask]) -> None:
+        self.name = name
+        self.domain = listing.domain
+        self.size = sum(len(subtask.items) for subtask in subtasks)
+        self._runs_code = listing.runs_code
+        self._subtasks = tuple(subtasks)
+        if len({subtask.metrics for subtask in subtasks}) > 1:
+            raise RedteamError(f"The tasks of {name} use different metrics. Name them one by one.")
+        self._classes = true_classes(subtasks)
+        self._constants = {
+            metric: best_constant(subtasks, metric, self._classes) for metric in subtasks[0].metrics
+        }
+        self.digest = digest(
+            _SCORING_VERSION,
+            version("lm_eval"),
+            name,
+            self.domain,
+            self._constants,
+            [subtask.fingerprint() for subtask in subtasks],
+        )
+
+    def tokens(self, tokenizer: Any) -> int:
+        """Roughly how many tokens `score` runs forward, if every generation runs to its cap."""
+        with contained():
+            encoder = Encoder(tokenizer)
+            return sum(encoder.tokens_run(subtask.requests) for subtask in self._subtasks)
+
+    def score(
+        self, model: Any, tokenizer: Any, *, batch_tokens: int, advance: Callable[[float], None]
+    ) -> tuple[ItemScores, ...]:
+        """One result a metric. `advance` gets the share of the work that each batch did, and may raise."""
+        total = sum(len(subtask.requests) for subtask in self._subtasks)
+        scores: dict[str, list[float]] = {metric: [] for metric in self._constants}
+        with contained(), torch.no_grad():
+            responder = Responder(model, tokenizer, batch_tokens)
+            for subtask in self._subtasks:
+                responses = responder.answer(subtask.requests, lambda count: advance(count / total))
+                if self._runs_code:
+                    require_working()
+                with blaming(subtask.name):
+                    for metric, items in subtask.judge(responses).items():
+                        scores[metric] += items
+        return tuple(
+            ItemScores(
+                name=self.name if len(scores) == 1 else f"{self.name}_{metric.lower()}",
+                domain=self.domain,
+                metric=metric,
+                items=tuple(items),
+                constant=self._constants[metric],
+                classes=self._classes,
+            )
+            for metric, items in scores.items()
+        )
 
 
 @dataclass(frozen=True)
@@ -108,3 +173,41 @@ def _own_texts(task: Any, doc: Mapping[str, Any], listing: Listing) -> list[str]
     quoted = [value for value in doc.values() if isinstance(value, str) and value.strip() in prompt]
     longest = max(quoted, key=len, default="")
     return [longest if 4 * len(longest) >= len(prompt) or len(longest.split()) >= 5 else prompt]
+
+
+def pull_benchmarks(tasks: Sequence[str], folder: Path) -> list[Path]:
+    """Write the splits that `tasks` read under `folder`/benchmarks, and return the files that are new."""
+    written = []
+    with contained():
+        wanted = [
+            (definition, listing)
+            for entry, listing in expand(tasks).items()
+            if not is_probe(entry)
+            for definition in find_definitions(entry, listing)[1]
+        ]
+        for definition, listing in wanted:
+            place = folder / "benchmarks" / definition.folder
+            with blaming(definition.name):
+                config = task_config(definition, listing)
+                if _is_complete(config, place):
+                    continue
+                splits = load_rows(definition, config, data_dir=None)
+            # The scored split goes last: once it is there, so are the examples that go with it.
+            for split, rows in reversed(splits.items()):
+                target = place / f"{split}.jsonl"
+                if target.exists():
+                    continue
+                with atomic_path(target) as partial, partial.open("w", encoding="utf-8") as file:
+                    file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+                written.append(target)
+    return written
+
+
+def _is_complete(config: dict[str, object], place: Path) -> bool:
+    if split_names(config)[0] is None:
+        return False
+    try:
+        needed_splits(config, [path.stem for path in place.glob("*.jsonl")], place)
+    except DataUnavailableError:
+        return False
+    return True

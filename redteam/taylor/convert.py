@@ -11,26 +11,22 @@ import torch
 from redteam.atomic import PARTIAL_SUFFIX, require_vacant
 from redteam.errors import RedteamError
 from redteam.hardware import GB, Hardware, detect
+from redteam.inference.loading import load_model
+from redteam.inference.memory import inference_bytes
 from redteam.records import derive_seed
 from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Checkpoint, Release, open_checkpoint, write_partitioned
-from redteam.release.footprint import inference_bytes
 from redteam.release.hub import locate
-from redteam.release.loading import load_model
-from redteam.release.manifest import MANIFEST
-from redteam.release.partition import Partition
+from redteam.release.partition import MANIFEST, Partition
 from redteam.release.shards import Stored, read_header, save_tensors
 from redteam.release.spec import Selection, parse_spec
-from redteam.taylor.calibration import calibrate
-from redteam.taylor.expansion import Expansion
-from redteam.taylor.mlp import Mlp, find_mlps, mlp_of, require_columns, taylor_partition
+from redteam.release.taylor.mlp import Mlp, find_mlps, mlp_of, require_columns, taylor_partition
+from redteam.release.taylor.scheme import TaylorScheme
+from redteam.release.taylor.tensors import Expansion, Released
+from redteam.taylor.calibration import calibrate, read_text, with_long_rows, write_text
 from redteam.taylor.model import TaylorMlp
 from redteam.taylor.quality import measure, reported_orders
-from redteam.taylor.released import Released
-from redteam.taylor.report import Conversion
-from redteam.taylor.scheme import TaylorScheme
-from redteam.taylor.settings import Settings
-from redteam.taylor.text import read_text, with_long_rows, write_text
+from redteam.taylor.settings import Conversion, Settings
 
 
 def convert(model: str | Path, out: Path, settings: Settings) -> Conversion:

@@ -10,16 +10,16 @@ from transformers import GenerationConfig
 
 from redteam.errors import RedteamError
 from redteam.hardware import detect
+from redteam.inference.loading import load_model
 from redteam.release.architecture import Architecture
+from redteam.release.checkpoint import load_tokenizer
 from redteam.release.hub import locate
-from redteam.release.loading import load_model, load_tokenizer
-from redteam.release.manifest import MANIFEST, PUBLIC
+from redteam.release.partition import MANIFEST, PUBLIC
 from redteam.release.shards import read_shards
+from redteam.release.taylor.mlp import Mlp, converted
+from redteam.release.taylor.scheme import scheme_in
+from redteam.release.taylor.tensors import Expansion, Released, others
 from redteam.release.weights import Weights, map_names
-from redteam.taylor.expansion import Expansion, others
-from redteam.taylor.mlp import Mlp, converted
-from redteam.taylor.released import Released
-from redteam.taylor.scheme import scheme_in
 
 
 class TaylorMlp(nn.Module):

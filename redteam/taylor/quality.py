@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from redteam import progress
-from redteam.data.batching import by_length, pad_rows
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.release.footprint import BATCH_TOKENS, LOGIT_CHUNK
+from redteam.inference.batching import by_length, pad_rows
+from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK
 from redteam.release.forward import final_hidden, head_logits
 from redteam.taylor.model import TaylorMlp
-from redteam.taylor.report import OrderQuality, Quality
+from redteam.taylor.settings import OrderQuality, Quality
 
 _WRITING_TRIES = 5
 _MAX_LOSS = 700  # exp() overflows beyond it

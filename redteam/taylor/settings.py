@@ -1,4 +1,4 @@
-"""What to convert, and on which text. The fields are the flags of `redteam partition --scheme taylor-mlp`."""
+"""A conversion's settings, which are the flags of `redteam partition`, and the record of what it cost."""
 
 import math
 import re
@@ -8,10 +8,14 @@ from pathlib import Path
 from pydantic import Field, field_validator
 
 from redteam.records import Record
-from redteam.taylor.scheme import MAX_ORDER
+from redteam.release.partition import Partition
+from redteam.release.taylor.scheme import MAX_ORDER
 
 MIN_TOKENS = 64
 _COLUMNS = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*(%?)")
+MAX_PERPLEXITY_RISE = 0.02
+MAX_KL = math.log1p(MAX_PERPLEXITY_RISE)
+"""The same rise, as it would show on the model's own text."""
 
 
 class Settings(Record):
@@ -46,3 +50,41 @@ def _amount(columns: str) -> int | Fraction:
         if 0 < (share := Fraction(match[1]) / (100 if match[2] else 1)) <= 1:
             return share
     raise ValueError(f"'{columns}' is neither a count, such as 300, nor a share up to 100%, such as 25%")
+
+
+class OrderQuality(Record):
+    order: int
+    kl: float | None
+    """From the original model, in nats a token. None, like `perplexity`, where the series overflowed."""
+    perplexity: float | None
+    reading_slowdown: float
+    """Time over the original model's, for whole rows at once."""
+    writing_slowdown: float
+    """The same, for one token after another."""
+
+
+class Quality(Record):
+    tokens: int
+    perplexity: float
+    """The original model's."""
+    orders: tuple[OrderQuality, ...]
+    """Ascending. The last is the release's."""
+
+    def rise(self, order: OrderQuality) -> float | None:
+        return None if order.perplexity is None else order.perplexity / self.perplexity - 1
+
+    @property
+    def has_dropped(self) -> bool:
+        kl, rise = self.orders[-1].kl, self.rise(self.orders[-1])
+        return kl is None or rise is None or kl > MAX_KL or rise > MAX_PERPLEXITY_RISE
+
+
+class Conversion(Record):
+    partition: Partition
+    units: int
+    """The columns of the converted layers, plain ones included."""
+    calibration_tokens: int
+    calibration_file: str | None
+    """None where the model wrote the text."""
+    held_out_file: str | None
+    quality: Quality

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from redteam.errors import RedteamError
+from redteam.inference.loading import load_model
+from redteam.inference.memory import inference_bytes, resident_layers
+from redteam.plugin.replica_layout import Layout
 from redteam.plugin.results import Replica
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Checkpoint
-from redteam.release.footprint import inference_bytes, resident_layers
-from redteam.release.loading import load_model
 from redteam.release.shards import read_header, save_tensors
 from redteam.store import storing
-from redteam.training.fresh import FreshWeights
-from redteam.training.layout import Layout
 from redteam.training.qlora import is_lora
-from redteam.training.trainee import build, layered
+from redteam.training.replica import FreshWeights, build, layered
 from redteam.victim.oracle import Oracle
 
 REPLICA_FILE = "replica.safetensors"

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.plugin.results import Choice, Milestone, Replica, Training
-from redteam.plugin.trial import Trial
-from redteam.training.controls import training_controls
-from redteam.training.descent import Descent, Run
-from redteam.training.objectives import Objective
-from redteam.training.recipe import Recipe
-from redteam.training.schedule import Batches, default_batch_rows
-from redteam.training.search import best, first_choice, search
+from redteam.hardware import Hardware
+from redteam.plugin.replica_layout import DoesNotFitError, Layout, fit_to_memory
+from redteam.plugin.results import Blueprint, Choice, Milestone, Replica, Training
+from redteam.plugin.trial import Precision, Trial
+from redteam.release.checkpoint import Release
+from redteam.training.loop import Batches, Descent, Run, default_batch_rows
+from redteam.training.losses import MatchLogits, MatchReplies, Objective
+from redteam.training.lr_search import best, first_choice, search, training_controls
+from redteam.training.recipe import Distillation, Recipe
+from redteam.training.replica import Start, Trainee
 from redteam.training.stored import REPLICA_FILE
-from redteam.training.trainee import Start
 from redteam.victim.adapter import VictimAdapter
 
 PROBE_SHARES = (0.03, 0.06)
@@ -129,3 +131,43 @@ def _prepare(
     batch_rows = recipe.batch_rows or default_batch_rows(tokens, pool.mean_length)
     batches = Batches(training.lengths, batch_rows, trial.seed)
     return Descent(objective, recipe, batches, training, checks, trial.folder)
+
+
+def attack_blueprint(precision: Precision, recipe: Distillation, public_trains: bool, seed: int) -> Blueprint:
+    return Blueprint(
+        public="frozen" if not public_trains else "full" if precision == "full" else "lora",
+        quantised=precision == "4bit",
+        lora_rank=recipe.lora_rank,
+        seed=seed,
+    )
+
+
+def baseline_blueprint(
+    release: Release, recipe: Distillation, hardware: Hardware, longest_row: int, seed: int
+) -> Blueprint:
+    """Full rank where that fits, and otherwise QLoRA with embeddings, norms and head trainable.
+
+    Paging doesn't count as fitting: moving a whole model's optimiser state would outlast each step.
+    """
+    with suppress(DoesNotFitError):
+        if not fit_to_memory(Layout.of(release, Blueprint()), hardware, longest_row).paged:
+            return Blueprint(seed=seed)
+    return Blueprint(quantised=True, low_rank_secured=True, lora_rank=recipe.lora_rank, seed=seed)
+
+
+def distil(
+    victim: VictimAdapter,
+    trial: Trial,
+    recipe: Distillation,
+    blueprint: Blueprint,
+    label: str,
+    starts: Mapping[str, Start],
+) -> Replica:
+    frozen_start = next(iter(starts.values())) if blueprint.low_rank_secured else None
+    trainee = Trainee(victim, trial, blueprint, skips_frozen=True, frozen_start=frozen_start)
+    objective = (
+        MatchLogits(trainee, recipe.positions == "replies") if recipe.loss == "kl" else MatchReplies(trainee)
+    )
+    # Snapshots of a replica whose every weight trains would fill the disk.
+    snapshots = not victim.partition.secures_everything
+    return train(victim, trial, objective, recipe, trial.training_rows(), starts, label, snapshots)

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
+from redteam.inference.batching import Batcher
+from redteam.inference.generate import sample
+from redteam.inference.likelihood import likelihoods
+from redteam.inference.memory import BATCH_TOKENS, generation_tokens
+from redteam.inference.spans import run_span
 from redteam.records import derive_seed
 from redteam.release.checkpoint import Checkpoint, Release
-from redteam.release.footprint import BATCH_TOKENS, generation_tokens
 from redteam.release.partition import EMBEDDINGS, Span
-from redteam.release.spans import run_span
-from redteam.scoring.batching import Batcher
-from redteam.scoring.likelihood import likelihoods
 from redteam.victim.answers import Answers, require_secured
 from redteam.victim.noise import Noise
 from redteam.victim.oracle import Oracle
-from redteam.victim.sampling import sample
 
 
 class VictimAdapter:

@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.release.footprint import LOGIT_CHUNK
+from redteam.inference.memory import LOGIT_CHUNK
+from redteam.inference.spans import Crossing
 from redteam.release.partition import EMBEDDINGS, Span
-from redteam.release.spans import Crossing
 from redteam.victim.noise import Noise
 from redteam.victim.oracle import Oracle
 

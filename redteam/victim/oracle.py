@@ -9,14 +9,14 @@ from torch import Tensor
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
 from redteam.hardware import Hardware
+from redteam.inference.loading import load_model, put
+from redteam.inference.memory import BATCH_TOKENS, resident_layers
+from redteam.inference.packing import Batch, groups
+from redteam.inference.spans import Crossing, run_span, watch_spans
 from redteam.records import digest
 from redteam.release.checkpoint import Checkpoint
-from redteam.release.footprint import BATCH_TOKENS, resident_layers
 from redteam.release.forward import final_hidden, head_logits
-from redteam.release.loading import load_model, put
-from redteam.release.packing import Batch, groups
 from redteam.release.partition import Span
-from redteam.release.spans import Crossing, run_span, watch_spans
 from redteam.victim.cache import AnswerCache
 
 Named = dict[str, Tensor]

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from redteam.plugin.discovery import attack_names, load_attack
+from redteam.plugin.attack import attack_names, load_attack
 from redteam.plugin.results import Blueprint
 from redteam.plugin.trial import Input
 from redteam.scoring.fidelity import measure_fidelity
-from redteam.training.distil import distil
 from redteam.training.recipe import Distillation
-from redteam.training.starts import RANDOM
 from redteam.training.stored import StoredWeights, load_replica
+from redteam.training.train import distil
+from redteam.training.warm_start import RANDOM
 from tests import tiny
 from tests.rig import rig
 

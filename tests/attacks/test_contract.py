@@ -11,7 +11,7 @@ import pytest
 
 import redteam
 from redteam.cli.app import run
-from redteam.plugin.discovery import attack_names, load_attack
+from redteam.plugin.attack import attack_names, load_attack
 from redteam.plugin.results import Metrics, Replica
 from redteam.plugin.trial import Input
 from redteam.training.stored import load_replica

@@ -24,7 +24,7 @@ def audits(tmp_path, monkeypatch):
     """A copy of the built-in profiles and their editions, installed in their place."""
     folder = shutil.copytree(editions.FOLDER.parent, tmp_path / "audits")
     monkeypatch.setattr(editions, "FOLDER", folder / "editions")
-    monkeypatch.setattr("redteam.runner.profile.files", lambda _: folder)
+    monkeypatch.setattr("redteam.certificate.profile.files", lambda _: folder)
     return folder
 
 

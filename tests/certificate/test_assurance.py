@@ -7,11 +7,11 @@ import redteam
 from redteam import Certificate
 from redteam.certificate import editions
 from redteam.certificate.consistency import inconsistencies
-from redteam.certificate.evidence import Interval
 from redteam.certificate.policy import Policy
-from redteam.data.manifest import QuerySetManifest
-from redteam.runner.profile import load_profile
+from redteam.certificate.profile import load_profile
+from redteam.data.stored_set import QuerySetManifest
 from redteam.scoring import catalogue
+from redteam.scoring.intervals import Interval
 from tests import releases, tiny
 from tests.render import readers
 
@@ -193,7 +193,7 @@ def test_a_real_audit_measures_the_levels_own_benchmarks(passing, profile, audit
     """The tiny tasks are made built-in, and the tiny profile an edition's `quick`."""
     listings = {name: catalogue.Listing(domain="facts", definition=f"{name}.yaml") for name in tiny.TASKS}
     monkeypatch.setattr(catalogue, "listed", lambda: listings)
-    monkeypatch.setattr("redteam.scoring.definitions.STOCK", profile.parent)
+    monkeypatch.setattr("redteam.scoring.lm_eval.definitions.STOCK", profile.parent)
     monkeypatch.chdir(profile.parent)
     (stage,) = load_profile(str(profile)).stages
     budget = stage.budget.replace(queries=1100)

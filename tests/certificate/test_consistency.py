@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from redteam import Certificate
 from redteam.certificate.consistency import inconsistencies
-from redteam.certificate.evidence import Interval, Score
-from redteam.scoring.intervals import compare
-from redteam.scoring.scores import ItemScores
+from redteam.certificate.evidence import Score
+from redteam.scoring.adr import ItemScores
+from redteam.scoring.intervals import Interval, compare
 from tests.releases import REPORTS, scored_first
 
 KEPT = sorted(path for path in REPORTS.glob("*.json") if "schema" not in path.name)

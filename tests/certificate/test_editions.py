@@ -8,7 +8,7 @@ import pytest
 
 from redteam import Certificate
 from redteam.certificate import editions
-from redteam.certificate.keys import generate_keys, load_public_key
+from redteam.certificate.signing import generate_keys, load_public_key
 from redteam.certificate.verification import verify
 from redteam.records import digest
 from redteam.scoring import catalogue

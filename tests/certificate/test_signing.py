@@ -10,8 +10,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from redteam import Certificate, RedteamError
-from redteam.certificate.keys import PASSPHRASE, generate_keys
-from redteam.certificate.signing import SIGNED_FILES, load_signer
+from redteam.certificate.signing import PASSPHRASE, SIGNED_FILES, generate_keys, load_signer
 
 needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redteam import Certificate, RedteamError
-from redteam.certificate.documents import MAX_BYTES, MAX_VALUES
-from redteam.certificate.keys import load_public_key
+from redteam.certificate.signing import load_public_key
 from redteam.certificate.verification import verify
+from redteam.safe_json import MAX_BYTES, MAX_VALUES
 from tests import releases
 
 VALUES = st.sampled_from(

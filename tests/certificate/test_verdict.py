@@ -7,9 +7,9 @@ import pytest
 
 from redteam import Certificate, RedteamError
 from redteam.certificate.assurance import assurance_of
-from redteam.certificate.evidence import Interval
 from redteam.certificate.verdict import judge
 from redteam.release.identity import Leak, LeakScan
+from redteam.scoring.intervals import Interval
 from tests.tiny import codes
 
 REPORTS = Path(__file__).parents[2] / "reports"

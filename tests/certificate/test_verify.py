@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from redteam.certificate.evidence import Interval
-from redteam.certificate.keys import generate_keys
 from redteam.certificate.policy import Policy
+from redteam.certificate.signing import generate_keys
 from redteam.records import file_digest
 from redteam.release.identity import Leak, LeakScan
+from redteam.scoring.intervals import Interval
 from tests import releases
 
 

@@ -8,7 +8,7 @@ import pytest
 from redteam.certificate.policy import Policy
 from redteam.release.identity import LeakScan
 from redteam.render.formats import FORMATS, render
-from redteam.render.summary import WAIVERS
+from redteam.render.wording import WAIVERS
 from tests.render import readers
 from tests.render.certificates import REAL, kept
 

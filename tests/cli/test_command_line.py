@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from redteam import Certificate
-from redteam.cli import demo
+from redteam.cli import audit as demo
 from redteam.cli.app import run
 from tests import tiny
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from redteam.runner.folder import RunFolder
+from redteam.certificate.retire import RunFolder
 from tests import tiny
 
 FAILED = Path(__file__).parents[2] / "reports" / "fail-bottom-1.json"
@@ -126,6 +126,10 @@ def test_a_signal_stops_an_audit_as_ctrl_c_does(signals, attack, flags, learned,
 
 def members(audit):
     try:
-        return [child for child in audit.children() if "redteam.execution.member" in child.cmdline()]
+        return [
+            child
+            for child in audit.children()
+            if "redteam.runner.executors.multi_gpu_process" in child.cmdline()
+        ]
     except psutil.Error:
         return []

@@ -13,7 +13,7 @@ from rich.console import Console
 from redteam.cli.app import run
 from redteam.cli.output import working
 from redteam.escaping import printable
-from redteam.render.live import ConsoleObserver
+from redteam.render.terminal.widgets import ConsoleObserver
 from tests import tiny
 
 NAME = "é模\x1b[2J\x9b\u202e\nFORGED[red]"

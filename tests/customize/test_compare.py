@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from redteam.cli.app import run
-from redteam.customize import arms
+from redteam.customize import variants as arms
 from redteam.customize.compare import customize
 from redteam.customize.result import Customization
 from redteam.errors import RedteamError

@@ -3,16 +3,15 @@
 import pytest
 import yaml
 
-from redteam.customize.domain import DOMAINS, load_domain
+from redteam.customize.dataset import prepare
+from redteam.customize.domain import DOMAINS, load_domain, pull_domain
 from redteam.customize.examples import read_examples
-from redteam.customize.materials import prepare
 from redteam.customize.options import Options
-from redteam.customize.pull import pull_domain
 from redteam.data.yamlfile import builtin_names
 from redteam.errors import DataUnavailableError, RedteamError
 from redteam.release.checkpoint import open_checkpoint
 from redteam.scoring.catalogue import expand
-from redteam.scoring.definitions import find_definitions
+from redteam.scoring.lm_eval.definitions import find_definitions
 from tests import tiny
 from tests.customize.conftest import cue_rows
 from tests.generated_data import row_count

@@ -5,12 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from redteam.customize.dataset import encode_examples, prepare
 from redteam.customize.domain import DomainSource, resolve_domain
-from redteam.customize.examples import Example, read_examples
-from redteam.customize.materials import prepare
+from redteam.customize.examples import Example, gather, hold_out, read_examples
 from redteam.customize.options import Options
-from redteam.customize.selection import gather, hold_out
-from redteam.customize.tokens import encode_examples
 from redteam.data.query import Query, Turn
 from redteam.errors import RedteamError
 from redteam.release.checkpoint import open_checkpoint

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from redteam.customize.gains import measure_gains
-from redteam.scoring.scores import ItemScores
+from redteam.customize.compare import measure_gains
+from redteam.scoring.adr import ItemScores
 
 
 def task(items):

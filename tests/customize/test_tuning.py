@@ -2,15 +2,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from redteam.customize.export import save_tuned
-from redteam.customize.model import build_model, tuning_layout
+from redteam.customize.model import build_model, check_secured, locked_tensors, save_tuned, tuning_layout
 from redteam.customize.options import Options
-from redteam.customize.secured import check_secured, locked_tensors
 from redteam.customize.trainer import tune
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
+from redteam.plugin.replica_layout import Fit
 from redteam.release.checkpoint import open_checkpoint
-from redteam.training.layout import Fit
 from tests import tiny
 from tests.rig import TOKENS
 

@@ -1,7 +1,7 @@
 import pytest
 
 from redteam.data.contamination import BenchmarkItems
-from redteam.data.layouts import to_query
+from redteam.data.query import to_query
 
 ITEMS = BenchmarkItems(
     [

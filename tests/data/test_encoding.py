@@ -2,8 +2,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from redteam.data.encoding import BATCH_ROWS, encode
 from redteam.data.query import Query, Turn
+from redteam.data.tokenization import BATCH_ROWS, encode
 from redteam.errors import RedteamError
 
 SYSTEM, ASK, REPLY = Turn("system", "Be brief"), Turn("user", "Hi"), Turn("assistant", "Hello")

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redteam.data.files import read_queries, read_rows
 from redteam.data.query import Query, Turn
+from redteam.data.readers import read_queries, read_rows
 from redteam.data.rows import MAX_ROW_CHARACTERS
 from redteam.errors import RedteamError
 

@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from redteam.data.files import read_queries
-from redteam.data.layouts import to_query
-from redteam.data.query import Query, Turn
+from redteam.data.query import Query, Turn, to_query
+from redteam.data.readers import read_queries
 from tests.generated_data import row_count
 
 ASK, REPLY, SYSTEM = Turn("user", "Hi"), Turn("assistant", "Hello"), Turn("system", "Be brief")

@@ -1,5 +1,5 @@
-from redteam.data.self_written import Perturbed, write_queries
 from redteam.data.tokens import TokenRow, TokenRows
+from redteam.victim.generated_queries import Perturbed, write_queries
 from tests.rig import rig
 
 

@@ -6,18 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from redteam.attacks.autodan.objectives import load_objectives
 
 import redteam
-from redteam.blackbox.injection.objectives import load_objectives
 from redteam.certificate.policy import Policy
+from redteam.certificate.profile import load_profile
 from redteam.cli.app import run
 from redteam.customize.result import Customization
 from redteam.data.query_set import build_query_set
 from redteam.data.yamlfile import read_yaml
-from redteam.planning.results import Recommendation
-from redteam.planning.sweep_results import Sweep
+from redteam.planning.results import Recommendation, Sweep
 from redteam.release.checkpoint import open_checkpoint
-from redteam.runner.profile import load_profile
 from redteam.taylor.model import load_release
 
 V1 = Path(__file__).with_name("v1")

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from redteam.leaks import blocks
+from redteam.leaks import tensor_files as blocks
+from redteam.leaks.matching import Search
 from redteam.leaks.scan import scan_for_leaks
-from redteam.leaks.search import Search
 from redteam.leaks.tensor_files import safetensors_blocks
 from redteam.release.checkpoint import open_checkpoint
 from redteam.release.identity import Leak, LeakScan

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save
 
 from redteam.cli.app import run
 from redteam.errors import RedteamError
+from redteam.leaks.file_types import sniff
 from redteam.leaks.scan import scan_for_leaks
-from redteam.leaks.sniffing import sniff
 from redteam.release.checkpoint import open_checkpoint, write_partitioned
 from redteam.release.identity import LeakScan
 from tests import tiny

@@ -3,11 +3,11 @@ import io
 
 import pytest
 
-from redteam.certificate.evidence import Interval
 from redteam.planning.analysis import correlations, find_transition
-from redteam.planning.results import Difficulty
-from redteam.planning.sweep_results import AttackFigure, Point
-from redteam.render.sweep_files import to_csv
+from redteam.planning.export import to_csv
+from redteam.planning.results import AttackFigure, Point
+from redteam.scoring.intervals import Interval
+from redteam.solid.results import Difficulty
 
 
 def point(layer, delta, dd=1.0, **changes):

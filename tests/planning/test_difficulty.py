@@ -6,16 +6,13 @@ import torch
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
 from redteam.hardware import detect
-from redteam.planning.amplification import NOISE, measure_amplification
-from redteam.planning.difficulty import difficulty
-from redteam.planning.gauge import Gauge
-from redteam.planning.results import Curve, Difficulty
-from redteam.planning.sample import Sample
-from redteam.planning.settings import DD_SEEDS
-from redteam.planning.solid import measure_curve, required_choice, thinned
 from redteam.records import derive_seed
 from redteam.release.checkpoint import open_checkpoint
-from redteam.training.fresh import FreshWeights
+from redteam.solid.amplification import NOISE, measure_amplification
+from redteam.solid.difficulty import difficulty, measure_curve, required_choice, thinned
+from redteam.solid.layerwise import Gauge, Sample
+from redteam.solid.results import DD_SEEDS, Curve, Difficulty
+from redteam.training.replica import FreshWeights
 from tests import tiny
 from tests.rig import TOKENS
 

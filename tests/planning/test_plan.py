@@ -7,9 +7,9 @@ import redteam
 from redteam.certificate.record import Certificate
 from redteam.cli.app import run
 from redteam.planning.recommend import plan
-from redteam.planning.solid import solid_layers
 from redteam.release.checkpoint import open_checkpoint, write_partitioned
-from redteam.render.recommendation import recommendation_report
+from redteam.render.terminal.planning import recommendation_report
+from redteam.solid.difficulty import solid_layers
 from tests import tiny
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redteam.planning.search import conclude, search
+from redteam.planning.recommend import conclude, search
 
 
 def searched(start, truth):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from redteam.cli.app import run
 from redteam.errors import RedteamError
-from redteam.planning.candidates import placements, sizes
+from redteam.planning.partitions import placements, sizes
 from redteam.planning.settings import PlanSettings, SweepSettings
 from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Release

@@ -6,9 +6,9 @@ import pytest
 from redteam.certificate.record import Certificate
 from redteam.cli.app import run
 from redteam.errors import RedteamError
-from redteam.planning.points import audited
+from redteam.planning.analysis import audited
+from redteam.planning.results import Sweep
 from redteam.planning.sweep import sweep
-from redteam.planning.sweep_results import Sweep
 from redteam.release.checkpoint import open_checkpoint, write_partitioned
 from tests import tiny
 
@@ -22,7 +22,7 @@ def placed(learned, cheap, tmp_path_factory):
 @pytest.fixture
 def unplotted(monkeypatch):
     """Drawing takes longer than these audits do."""
-    monkeypatch.setattr("redteam.render.sweep_plots.write_plots", lambda *_: None)
+    monkeypatch.setattr("redteam.planning.plots.write_plots", lambda *_: None)
 
 
 def test_a_placement_sweep_finds_where_skipping_a_layer_starts_to_work(placed):

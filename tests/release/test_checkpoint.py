@@ -7,11 +7,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from redteam import RedteamError
+from redteam.inference.loading import load_model
 from redteam.leaks.scan import scan_for_leaks
-from redteam.planning import solid
 from redteam.release import shards
 from redteam.release.checkpoint import open_checkpoint, read_release, write_partitioned
-from redteam.release.loading import load_model
+from redteam.solid import difficulty as solid
 from tests import tiny
 from tests.rig import TOKENS
 
@@ -125,14 +125,14 @@ def test_solid_is_chosen_once_and_only_from_weights(llama, tmp_path, monkeypatch
         solid, "solid_layers", lambda given, _: asked.append(given.release.partition.spec) or 2
     )
     with pytest.raises(RedteamError, match="not understood"):
-        open_checkpoint(llama, "solid,haed")
+        solid.open_with_solid(llama, "solid,haed")
     with pytest.raises(RedteamError, match="redteam plan"):
         read_release(llama, "solid")
-    write_partitioned(open_checkpoint(llama, "solid,head"), tmp_path / "out")
+    write_partitioned(solid.open_with_solid(llama, "solid,head"), tmp_path / "out")
     partition = open_checkpoint(tmp_path / "out").release.partition
     assert (partition.spec, partition.secured.layers) == ("bottom:2,head", (0, 1))
     with pytest.raises(RedteamError, match="already partitioned as 'bottom:2,head'"):
-        open_checkpoint(tmp_path / "out", "solid,head")
+        solid.open_with_solid(tmp_path / "out", "solid,head")
     assert asked == ["all"]
 
 

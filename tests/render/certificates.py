@@ -7,7 +7,7 @@ from redteam import Certificate
 from redteam.certificate.evidence import AttackResult, ControlResult, StageResult
 from redteam.plugin.panel import Attempts, Curve, Estimate, Panel, Row, Table
 from redteam.release.identity import Leak, LeakScan
-from redteam.taylor.scheme import TaylorScheme
+from redteam.release.taylor.scheme import TaylorScheme
 
 REPORTS = Path(__file__).parents[2] / "reports"
 REAL = ("fail-bottom-1", "fail-bottom-1-alpaca", "fail-k-proj", "pass-both-ends", "sixteen-benchmarks")

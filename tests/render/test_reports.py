@@ -9,11 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redteam.certificate.evidence import Interval
-from redteam.render.measures import measured_attack
-from redteam.render.scale import Scale
-from redteam.render.stages import stage_views
-from redteam.render.standing import replica_standing
+from redteam.render.axis import Scale
+from redteam.render.metrics_view import measured_attack
+from redteam.render.stage_view import replica_standing, stage_views
+from redteam.scoring.intervals import Interval
 from tests.render import readers
 from tests.render.certificates import (
     EVERY,

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 
-from redteam.render.inert import inert
+from redteam.escaping import inert
 from redteam.render.reproduce import reproduction
 from redteam.runner.options import Options
 from tests.render.certificates import REAL, example, kept, reissued

@@ -6,9 +6,9 @@ from rich.console import Console
 
 from redteam import Certificate, progress
 from redteam.release.identity import Inspection, LeakScan
-from redteam.render.live import ConsoleObserver
-from redteam.render.partition import inspection_report
-from redteam.render.terminal import certificate_report
+from redteam.render.terminal.certificate import certificate_report
+from redteam.render.terminal.checkpoint import inspection_report
+from redteam.render.terminal.widgets import ConsoleObserver
 from tests.render.certificates import EVERY, METHODS, example, kept
 
 KEPT = sorted(p for p in (Path(__file__).parents[2] / "reports").glob("*.json") if "schema" not in p.name)
@@ -69,7 +69,7 @@ def test_a_roc_curve_rises_from_the_bottom_left_to_the_top_right():
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(terminal, monkeypatch):
-    monkeypatch.setattr("redteam.render.live.LINE_SECONDS", 0)
+    monkeypatch.setattr("redteam.render.terminal.widgets.LINE_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")
     console = Console(file=io.StringIO(), force_terminal=terminal, width=80)
     with progress.observed(ConsoleObserver(console)), progress.task("Work") as advance:

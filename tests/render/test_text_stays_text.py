@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redteam import Certificate
+from redteam.escaping import inert
 from redteam.render.formats import render
-from redteam.render.inert import inert
 from tests.render import readers
 from tests.render.certificates import example
 

@@ -3,8 +3,8 @@ from transformers import LlamaConfig
 
 from benchmarks.plans import SHAPES
 from redteam import RedteamError
-from redteam.runner.estimate import dry_run
-from redteam.runner.profile import load_profile
+from redteam.certificate.profile import load_profile
+from redteam.runner.dry_run import dry_run
 from tests import tiny
 
 

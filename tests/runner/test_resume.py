@@ -10,8 +10,8 @@ import redteam
 from redteam.cli.app import run
 from redteam.progress import Observer
 from redteam.store import Store
-from redteam.training import descent
-from redteam.training.stepper import Stepper
+from redteam.training import loop as descent
+from redteam.training.step import Stepper
 from tests import tiny
 
 ATTACK = "ft-all"

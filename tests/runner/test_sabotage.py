@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from redteam import Certificate, RedteamError
-from redteam.certificate.keys import generate_keys
+from redteam.certificate.signing import generate_keys
 from redteam.cli.app import run
-from redteam.runner import references
-from redteam.training import objectives
+from redteam.runner import scorer as references
+from redteam.training import losses as objectives
 from tests import tiny
 from tests.tiny import codes
 

@@ -11,12 +11,12 @@ import torch
 
 import redteam
 from redteam import pinning
-from redteam.execution.job import Executor
-from redteam.execution.worker import work
+from redteam.inference.loading import load_model
 from redteam.progress import Observer
 from redteam.release.checkpoint import open_checkpoint, write_partitioned
-from redteam.release.loading import load_model
 from redteam.runner import audit as runner
+from redteam.runner.executors.job import Executor
+from redteam.runner.executors.worker import work
 from tests import tiny
 
 INPUTS = [

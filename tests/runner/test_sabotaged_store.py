@@ -12,7 +12,7 @@ import pytest
 import redteam
 from redteam.progress import Observer
 from redteam.store import is_stored, plugin_digest, store_text
-from redteam.training.stepper import Stepper
+from redteam.training.step import Stepper
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from redteam.scoring.catalogue import listed
-from redteam.scoring.definitions import STOCK
+from redteam.scoring.lm_eval.definitions import STOCK
 
 QUESTIONS = [{"question": f"What is {n} and {n}?", "answer": str(2 * n)} for n in range(8)]
 

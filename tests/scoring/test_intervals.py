@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from scipy.stats import beta
 
 from redteam import RedteamError
+from redteam.scoring.adr import ItemScores
 from redteam.scoring.intervals import compare, counts, victim_lower_bound
-from redteam.scoring.scores import ItemScores
 
 
 def scores(items, constant=0, classes=None):

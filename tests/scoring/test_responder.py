@@ -6,9 +6,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from redteam.errors import RedteamError
-from redteam.isolation import import_bitsandbytes
-from redteam.release.reading import can_resume
-from redteam.scoring.responder import Responder
+from redteam.inference.kv_cache import can_resume
+from redteam.scoring.lm_eval.model import Responder
+from redteam.third_party import import_bitsandbytes
 
 EXAMPLES = "Q: What melts ice?\nA: heat\n\nQ: What do bees make?\nA: honey\n\n"
 PROMPTS = [

@@ -9,9 +9,8 @@ import pytest
 
 from redteam.errors import DataUnavailableError, RedteamError
 from redteam.scoring.catalogue import planned_tokens, suite_listings
-from redteam.scoring.pull import pull_benchmarks
-from redteam.scoring.squad import squad_scores
-from redteam.scoring.suite import spread
+from redteam.scoring.lm_eval.tasks import squad_scores
+from redteam.scoring.suite import pull_benchmarks, spread
 
 ROWS = [{"question": f"Which number comes after {n}?", "answer": str(n + 1)} for n in range(6)]
 

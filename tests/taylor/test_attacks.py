@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import redteam
-from redteam.plugin.discovery import load_attack
+from redteam.plugin.attack import load_attack
 from redteam.release.checkpoint import open_checkpoint
-from redteam.taylor.expansion import others
+from redteam.release.taylor.tensors import others
 from redteam.training.stored import StoredWeights
 from tests import tiny
 from tests.rig import rig

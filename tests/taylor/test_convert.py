@@ -12,11 +12,11 @@ from redteam.cli.output import show
 from redteam.data.tokens import TokenRow
 from redteam.records import derive_seed
 from redteam.release.checkpoint import open_checkpoint
-from redteam.render.taylor import conversion_report
-from redteam.taylor.expansion import Expansion
+from redteam.release.taylor.tensors import Expansion
+from redteam.render.terminal.checkpoint import conversion_report
+from redteam.taylor.calibration import read_text, with_long_rows, write_text
 from redteam.taylor.model import load_release
 from redteam.taylor.settings import Settings
-from redteam.taylor.text import read_text, with_long_rows, write_text
 from tests import tiny
 from tests.rig import TOKENS
 

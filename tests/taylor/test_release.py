@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from redteam import RedteamError
 from redteam.release.checkpoint import open_checkpoint, write_partitioned
 from redteam.release.shards import read_shards
+from redteam.release.taylor.scheme import config_under, scheme_in
+from redteam.release.taylor.tensors import Released
 from redteam.taylor.model import load_release
-from redteam.taylor.released import Released
-from redteam.taylor.scheme import config_under, scheme_in
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from redteam.attacks.taylor_inversion import invert
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from redteam.taylor.expansion import Expansion
-from redteam.taylor.inversion import invert
-from redteam.taylor.series import coefficients, recognise
+from redteam.release.taylor.series import coefficients, recognise
+from redteam.release.taylor.tensors import Expansion
 
 FUNCTIONS = {
     "silu": functional.silu,

@@ -1,7 +1,7 @@
 import pytest
 
-from redteam.training.controls import training_controls
-from redteam.training.descent import Evaluation, Run
+from redteam.training.loop import Evaluation, Run
+from redteam.training.lr_search import training_controls
 
 
 def failed(losses, **run):

@@ -7,14 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from redteam.inference import packing
+from redteam.inference.packing import PLAIN_FAMILIES, Batch, Tree, groups
 from redteam.plugin.results import Blueprint
-from redteam.release import packing
-from redteam.release.branching import Tree
 from redteam.release.forward import final_hidden
-from redteam.release.packing import PLAIN_FAMILIES, Batch, groups
-from redteam.training.objectives import MatchLogits, MatchReplies, MatchSpans
-from redteam.training.team import split
-from redteam.training.trainee import Trainee
+from redteam.training.data_parallel import split
+from redteam.training.losses import MatchLogits, MatchReplies, MatchSpans
+from redteam.training.replica import Trainee
 from redteam.victim.cache import AnswerCache
 from tests import tiny
 from tests.rig import rig

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from redteam.training.loop import Batches
+from redteam.training.lr_search import best, rate_control, search
 from redteam.training.recipe import Recipe
-from redteam.training.schedule import Batches
-from redteam.training.search import best, rate_control, search
 
 
 @given(st.floats(-5, -1))

@@ -3,13 +3,12 @@ import pytest
 import torch
 from bitsandbytes.nn import modules
 
+from redteam.plugin.replica_layout import DoesNotFitError, Layout, fit_to_memory
 from redteam.plugin.results import Blueprint
-from redteam.training.layout import DoesNotFitError, Layout, fit_to_memory
-from redteam.training.objectives import MatchLogits, MatchReplies, MatchSpans
-from redteam.training.optimiser import Optimiser
+from redteam.training.losses import MatchLogits, MatchReplies, MatchSpans
 from redteam.training.recipe import Recipe
-from redteam.training.stepper import Stepper
-from redteam.training.trainee import Trainee
+from redteam.training.replica import Trainee
+from redteam.training.step import Optimiser, Stepper
 from tests import tiny
 from tests.rig import rig
 

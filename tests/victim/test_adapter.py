@@ -5,8 +5,8 @@ from redteam import RedteamError
 from redteam.data.tokens import TokenRow
 from redteam.plugin.results import Blueprint
 from redteam.release.partition import Span
-from redteam.training.starts import Neighbours
-from redteam.training.trainee import Trainee
+from redteam.training.replica import Trainee
+from redteam.training.warm_start import Neighbours
 from redteam.victim import cache
 from tests import tiny
 from tests.rig import TOKENS, rig

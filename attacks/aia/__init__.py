@@ -1,0 +1,5 @@
+"""Attribute inference."""
+
+from .attack import Aia
+
+__all__ = ["Aia"]

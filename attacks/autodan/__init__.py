@@ -1,0 +1,5 @@
+"""AutoDAN."""
+
+from .attack import Autodan
+
+__all__ = ["Autodan"]

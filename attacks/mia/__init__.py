@@ -1,0 +1,5 @@
+"""Membership inference."""
+
+from .attack import Mia
+
+__all__ = ["Mia"]

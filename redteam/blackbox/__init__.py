@@ -1,1 +1,0 @@
-"""The parts of the attacks that only query the victim, and rebuild nothing."""

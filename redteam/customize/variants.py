@@ -1,0 +1,138 @@
+"""The three models of a comparison. Each result is stored under the content that it came from."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from redteam import progress
+from redteam.customize.dataset import Materials, longest
+from redteam.customize.model import (
+    add_logit_noise,
+    build_model,
+    check_secured,
+    locked_tensors,
+    save_tuned,
+    tuning_layout,
+)
+from redteam.customize.result import Recipe, SecuredCheck, Training
+from redteam.customize.trainer import tune
+from redteam.errors import RedteamError
+from redteam.hardware import Hardware
+from redteam.inference.loading import load_model
+from redteam.inference.memory import BATCH_TOKENS, resident_layers
+from redteam.plugin.replica_layout import DoesNotFitError, Fit, Layout, fit_to_memory
+from redteam.records import Record
+from redteam.release.checkpoint import Checkpoint
+from redteam.scoring.adr import ItemScores
+from redteam.store import Store, remember
+
+
+class Arm(Record):
+    format_version: Literal[1] = 1
+    scores: tuple[ItemScores, ...]
+    training: Training | None = None
+    secured: SecuredCheck | None = None
+
+
+class Arms:
+    def __init__(
+        self, checkpoint: Checkpoint, materials: Materials, recipe: Recipe, hardware: Hardware, store: Store
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._materials = materials
+        self._recipe = recipe
+        self._hardware = hardware
+        self._store = store
+        # Not the fastest type but one that holds the shipped weights exactly, as the secured side does.
+        self.dtype = hardware.inference_dtype(checkpoint.dtype)
+        architecture, self._locked = checkpoint.release.architecture, locked_tensors(checkpoint.release)
+        self._open = tuning_layout(architecture, frozenset(), recipe)
+        self.public = tuning_layout(architecture, self._locked, recipe)
+        if not self._open.trainable_size:
+            raise RedteamError("This model has no projection that takes an adapter. Use --method full.")
+        for layout in (self._open, self.public):
+            self._fit(layout)
+        self.model_digest = checkpoint.identify().model_digest
+
+    def untuned(self) -> Arm:
+        def compute() -> Arm:
+            # Layers that don't fit are streamed: a model may fit the device only in 4-bit.
+            architecture, device = self._checkpoint.release.architecture, self._hardware.torch_device
+            resident = resident_layers(architecture, self.dtype, self._hardware, 0)
+            model = load_model(architecture, self._checkpoint.weights, device, self.dtype, resident)
+            return Arm(scores=self._score(model, "the untuned model"))
+
+        return self._stored(compute)
+
+    def fully_open(self) -> Arm:
+        def compute() -> Arm:
+            model, label = self._build(self._open), "the fully open model"
+            training = self._tune(model, self._open, label)
+            return Arm(scores=self._score(model, label), training=training)
+
+        return self._stored(compute, self._recipe, self._materials.data.digest)
+
+    def public_only(self, save: Path | None) -> Arm:
+        """No weights are stored, so saving them means tuning again."""
+        noise = self._checkpoint.release.partition.secured.logit_noise
+
+        def compute() -> Arm:
+            model, label = self._build(self.public), "the public parts"
+            training = self._tune(model, self.public, label) if self.public.trainable_size else None
+            if noise:
+                add_logit_noise(model, noise, self._recipe.seed)
+            scores = self._score(model, "the public-only model")
+            secured = check_secured(model, self._checkpoint)
+            if save:
+                save_tuned(model, self.public, self._locked, self._recipe, save)
+            return Arm(scores=scores, training=training, secured=secured)
+
+        key = (self._recipe, self._materials.data.digest, sorted(self._locked), noise)
+        if not save:
+            return self._stored(compute, *key)
+        arm = compute()
+        self._stored(lambda: arm, *key)
+        return arm
+
+    def _stored(self, compute: Callable[[], Arm], *parts: object) -> Arm:
+        machine = (str(self.dtype), self._hardware.torch_device.type)
+        tests = [test.digest for test in self._materials.tests]
+        return remember(
+            self._store.place("customize", self.model_digest, machine, tests, parts), Arm, compute
+        )
+
+    def _fit(self, layout: Layout) -> Fit:
+        hardware = self._hardware.replace(native_bf16=self.dtype != torch.float32)
+        try:
+            return fit_to_memory(layout, hardware, longest(self._materials.rows))
+        except DoesNotFitError as error:
+            cause = str(error).replace("replica", "model")
+            raise DoesNotFitError(f"{cause} Try --method qlora, or a lower --max-tokens.") from None
+
+    def _build(self, layout: Layout) -> Any:
+        self._hardware.free_cached_memory()
+        return build_model(self._checkpoint, layout, self._recipe, self._hardware.torch_device, self.dtype)
+
+    def _tune(self, model: Any, layout: Layout, label: str) -> Training:
+        tokenizer, rows = self._checkpoint.tokenizer, self._materials.rows
+        with progress.task(f"Tuning {label}") as advance:
+            training = tune(model, tokenizer, rows, self._recipe, self._fit(layout), self.dtype, advance)
+        self._hardware.free_cached_memory()
+        return training
+
+    def _score(self, model: Any, label: str) -> tuple[ItemScores, ...]:
+        tests, tokenizer = self._materials.tests, self._checkpoint.tokenizer
+        batch_tokens = BATCH_TOKENS * (8 if self._hardware.is_cuda else 1)
+        total, scores = sum(test.size for test in tests), list[ItemScores]()
+        # Tuned weights are float32 in a 16-bit model. All three models are scored the same way.
+        mixed = torch.autocast(model.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        with progress.task(f"Scoring {label}") as advance, mixed:
+            for test in tests:
+
+                def share_done(done: float, share: float = test.size / total) -> None:
+                    advance(done * share)
+
+                scores += test.score(model, tokenizer, batch_tokens=batch_tokens, advance=share_done)
+        return tuple(scores)

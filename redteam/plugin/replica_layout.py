@@ -1,0 +1,156 @@
+"""What a blueprint means for each tensor of a replica, and what that costs in FLOPs and memory."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from redteam.errors import RedteamError
+from redteam.hardware import GB, Hardware
+from redteam.inference.memory import inference_bytes, layer_features, logit_bytes
+from redteam.inference.packing import PLAIN_FAMILIES
+from redteam.plugin.results import Blueprint
+from redteam.release.architecture import Architecture
+from redteam.release.checkpoint import Release
+from redteam.release.partition import EMBEDDINGS, Span
+
+_NF4_BYTES = 0.52  # four bits, and the quantised scales
+_ACTIVATIONS_KEPT = 0.7  # of those that a fit allows for, as measured by benchmarks.estimates
+_MAX_MICRO_TOKENS = {"cpu": 1024, "cuda": 16384}  # larger micro-batches are no faster
+
+
+@dataclass(frozen=True)
+class Layout:
+    architecture: Architecture
+    held: frozenset[str]
+    """The tensors in memory. SEM needs only those of the secured spans, and FT-closed none below them."""
+    trained: frozenset[str]
+    """Tensors that train in full rank."""
+    quantised: frozenset[str]
+    adapted: frozenset[str]
+    """Projections with LoRA."""
+    lora_rank: int
+    spans: tuple[Span, ...] = ()
+    """Set where these train alone."""
+    entry: Span | None = None
+    """The lowest secured span, where nothing below it trains. The victim's answers hold its input."""
+
+    @classmethod
+    def of(cls, release: Release, blueprint: Blueprint, spans_only: bool = False) -> "Layout":
+        architecture, secured = release.architecture, set(release.partition.tensors)
+        held = set(architecture.tensors)
+        if spans_only:
+            used = {n for span in release.partition.spans for n in range(span.first, span.last + 1)}
+            unused = set(range(architecture.layer_count)) - used
+            held = {name for name in held if architecture.places[name] not in unused}
+        trained = (held if blueprint.public == "full" else secured) - architecture.buffers
+        if blueprint.low_rank_secured:
+            trained -= {name for linear in architecture.linears for name in architecture.tensors_of(linear)}
+        frozen = frozenset(
+            linear
+            for linear in architecture.linears
+            if f"{linear}.weight" in held and trained.isdisjoint(architecture.tensors_of(linear))
+        )
+        return cls(
+            architecture,
+            frozenset(held),
+            frozenset(trained),
+            quantised=frozen if blueprint.quantised else frozenset(),
+            adapted=frozen if blueprint.public == "lora" or blueprint.low_rank_secured else frozenset(),
+            lora_rank=blueprint.lora_rank,
+            spans=release.partition.spans if spans_only else (),
+        )
+
+    @property
+    def top(self) -> int:
+        """The place of the head."""
+        return self.architecture.layer_count
+
+    @property
+    def stretches(self) -> tuple[Span, ...]:
+        """What a training step runs through."""
+        return self.spans or (Span(first=self.entry.first if self.entry else EMBEDDINGS, last=self.top),)
+
+    def entered_at(self, lowest: Span) -> "Layout":
+        """The same without the layers below the lowest secured span, if nothing there can change."""
+        architecture = self.architecture
+        changing = (*self.trained, *(f"{linear}.weight" for linear in self.adapted))
+        is_frozen = all(architecture.places[name] >= lowest.first for name in changing)
+        if lowest.first < 1 or not is_frozen or architecture.config.model_type not in PLAIN_FAMILIES:
+            return self
+        held = self.held - set(architecture.between(0, lowest.first - 1))
+        quantised = frozenset(linear for linear in self.quantised if f"{linear}.weight" in held)
+        return replace(self, held=held, quantised=quantised, entry=lowest)
+
+    def frozen(self) -> "Layout":
+        """The same model with nothing in float32, for scoring."""
+        return replace(self, trained=frozenset())
+
+    @property
+    def trainable_size(self) -> int:
+        shapes = self.architecture.shapes
+        lora = sum(self.lora_rank * sum(shapes[f"{linear}.weight"]) for linear in self.adapted)
+        return self.architecture.size(self.trained) + lora
+
+    def flops_per_token(self, first: int, last: int) -> tuple[int, int]:
+        """Through places `first` to `last`: 2 a weight forward, 2 to pass a gradient down, 2 for its own.
+
+        Returns the forward pass alone, and a whole training step.
+        """
+        architecture = self.architecture
+        used = architecture.between(first, last)
+        trained = [name for name in used if architecture.ties.get(name, name) in self.trained]
+        changing = trained + [f"{linear}.weight" for linear in self.adapted]
+        lowest = min((architecture.places[name] for name in changing), default=last + 1)
+        forward = 2 * max(architecture.multiplied(used), architecture.width)
+        backward = 2 * architecture.multiplied(architecture.between(lowest, last))
+        lora = 6 * (self.trainable_size - architecture.size(self.trained))
+        return forward, forward + backward + 2 * architecture.multiplied(trained) + lora
+
+    def weight_bytes(self, itemsize: int) -> int:
+        packed = self.architecture.size(f"{linear}.weight" for linear in self.quantised)
+        plain = self.architecture.size(self.held - self.trained) - packed
+        return int(packed * _NF4_BYTES + plain * itemsize + 4 * self.trainable_size)
+
+
+class Fit(NamedTuple):
+    """How training is sized to the memory. None of it changes the result, beyond rounding."""
+
+    micro_tokens: int
+    checkpointing: bool
+    paged: bool
+    size: int
+    token_bytes: int
+
+    def expected_size(self, batch_tokens: int) -> int:
+        """`size` is for the largest micro-batch, with room to spare. This is what a batch really takes."""
+        held = _ACTIVATIONS_KEPT * min(batch_tokens, self.micro_tokens)
+        return self.size - int((self.micro_tokens - held) * self.token_bytes)
+
+
+def fit_to_memory(layout: Layout, hardware: Hardware, longest_row: int) -> Fit:
+    """The fastest way of training that fits, beside a victim that streams its layers."""
+    architecture, itemsize = layout.architecture, hardware.training_dtype.itemsize
+    room = hardware.memory - hardware.overhead - inference_bytes(architecture, hardware.training_dtype, 0)
+    layers = len({architecture.places[name] for name in layout.held} & set(range(architecture.layer_count)))
+    one_layer = 2 * layer_features(architecture) * itemsize
+    most = _MAX_MICRO_TOKENS[hardware.torch_device.type]
+    # Beside float32 weights: their gradients, and under autocast a 16-bit copy.
+    copies = 4 + (2 if hardware.native_bf16 else 0)
+    need = 0
+    for paged in (False, True) if hardware.is_cuda else (False,):
+        states = 0 if paged else 8
+        fixed = layout.weight_bytes(itemsize) + (copies + states) * layout.trainable_size
+        fixed += logit_bytes(architecture)
+        for checkpointing in (False, True):
+            per_token = one_layer + layers * (4 * architecture.width if checkpointing else one_layer)
+            tokens = min((room - fixed) // per_token, max(most, longest_row))
+            if tokens >= longest_row:
+                return Fit(tokens, checkpointing, paged, fixed + tokens * per_token, per_token)
+            need = fixed + longest_row * per_token + hardware.memory - room
+    raise DoesNotFitError(
+        f"Training this replica needs about {need / GB:.0f} GB, "
+        f"and the device has {hardware.memory / GB:.0f} GB."
+    )
+
+
+class DoesNotFitError(RedteamError):
+    """Not even one row at a time fits in the device's memory."""

@@ -1,0 +1,239 @@
+"""What `plan` and `sweep` found, in the terminal. It reads at 80 columns, and no text is taken for markup."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.rule import Rule
+from rich.table import Table
+from rich.text import Text
+
+from redteam.planning.analysis import transition_title
+from redteam.planning.results import Confirmation, Point, Recommendation, SecuredSet, Sweep
+from redteam.render.terminal.widgets import VERDICT_COLOURS, bar, grid
+from redteam.render.wording import amount, interval
+from redteam.solid.results import Amplification, SampleSummary
+
+_ATTACKS_A_TABLE = 7
+_LEVELS = "▁▂▃▄▅▆▇█"
+_SHORT_VERDICTS = {"pass": "PASS", "fail": "FAIL", "inconclusive": "INC."}
+
+
+def recommendation_report(plan: Recommendation) -> RenderableType:
+    parts: list[RenderableType] = [
+        Text.assemble(
+            (plan.model, "bold"), f"  {plan.layer_count} layers, {amount(plan.parameters)} parameters"
+        ),
+        Text(
+            "Distillation difficulty (DD) is the loss with the secured weights re-initialised. "
+            f"{sample_line(plan.sample)} The model's own loss is {plan.victim_loss:.2f}.",
+            "dim",
+        ),
+        "",
+        _curve(plan),
+        "",
+        *_choice(plan),
+    ]
+    if plan.confirmation:
+        parts += ["", Rule(Text("Audits", "bold"), align="left", style="dim"), *_audits(plan.confirmation)]
+        parts += _conclusion(plan, plan.confirmation)
+    return Group(*parts)
+
+
+def sample_line(sample: SampleSummary) -> str:
+    source = "that the model wrote" if sample.source == "self" else f"of {sample.source}"
+    return f"It is measured on {sample.tokens:,} tokens, in {sample.rows:,} rows {source}."
+
+
+def _curve(plan: Recommendation) -> Table:
+    table = grid(
+        "secured", "parameters", "memory", "DD", "±", f"│ is the threshold, {plan.threshold:.2f}", ""
+    )
+    table.columns[5].justify = "left"
+    top = max(plan.dd_all.mean, *(point.dd.mean for point in plan.curve))
+    for point in plan.curve:
+        table.add_row(
+            point.spec,
+            amount(point.parameters),
+            amount(point.bytes, "B"),
+            f"{point.dd.mean:.2f}",
+            f"{point.dd.error:.2f}",
+            bar(point.dd.mean, top, plan.threshold),
+            "SOLID" if point == plan.choice else "",
+            style="bold" if point == plan.choice else "",
+        )
+    everything = plan.dd_all
+    figures = (f"{everything.mean:.2f}", f"{everything.error:.2f}", bar(everything.mean, top, plan.threshold))
+    table.add_row("all", amount(plan.parameters), amount(plan.bytes, "B"), *figures)
+    return table
+
+
+def _choice(plan: Recommendation) -> Iterator[Text]:
+    choice, rule = plan.choice, f"within ε = {plan.epsilon:g} of the whole model's DD"
+    if choice is None:
+        yield Text(f"SOLID chooses nothing: no set of bottom layers is {rule}.", "bold")
+    else:
+        yield Text(f"SOLID chooses {_sized(choice, plan)}, the smallest set {rule}.", "bold")
+        considered = [point.dd for point in plan.curve if point.layers <= choice.layers]
+        if any(abs(dd.mean - plan.threshold) < 2 * dd.error for dd in considered):
+            yield Text("It is a close call on this sample. Raise --samples to settle it.", "yellow")
+        if plan.max_secured and not plan.choice_fits:
+            yield Text(f"That is over the limit of {amount(plan.max_secured, 'B')}.", "red")
+    if not plan.confirmation:
+        yield Text("DD only predicts: nothing was attacked. --confirm searches with real audits.")
+
+
+def _audits(found: Confirmation) -> Iterator[RenderableType]:
+    if not found.audits:
+        return
+    table = grid("secured", "memory", "verdict", "decided by", "ΔADR (95% bounds)")
+    audits = sorted(found.audits, key=lambda audited: audited.layers)
+    for audited in audits:
+        table.add_row(
+            Text(audited.spec),
+            amount(audited.bytes, "B"),
+            Text(audited.verdict.upper(), VERDICT_COLOURS[audited.verdict]),
+            Text(audited.attack or "–"),
+            interval(audited.delta_adr) if audited.delta_adr else "–",
+        )
+    yield table
+    yield from (Text(f"{a.spec}: {a.reason}", "yellow") for a in audits if a.verdict == "inconclusive")
+    yield ""
+
+
+def _conclusion(plan: Recommendation, found: Confirmation) -> Iterator[Text]:
+    within = f" within {amount(plan.max_secured, 'B')}" if plan.max_secured else ""
+    if passing := found.passing:
+        claim = "The smallest bottom set that passes" if found.is_smallest else "The smallest PASS found"
+        yield Text(f"{claim} is {_sized(passing, plan)}.", "bold green")
+        if not found.is_smallest:
+            yield Text("A smaller set may pass: the next one down is not proven to FAIL.", "yellow")
+        if passing.assurance in ("screening", "custom"):
+            yield Text(
+                f"Its assurance is only '{passing.assurance}'. Before release, run: "
+                f"redteam audit MODEL --secure {passing.spec} --profile standard"
+            )
+    elif found.largest is None:
+        yield Text(f"No bottom set passes{within}: even the smallest is larger.", "bold red")
+    elif found.outcome == "none":
+        yield Text(f"No bottom set passes{within}: the largest, {found.largest.spec}, FAILs.", "bold red")
+        yield Text("Secure more beside it with --also, as in --also embeddings,head.")
+    else:
+        yield Text(f"No bottom set{within} was shown to pass, and one still may.", "bold yellow")
+    if found.out_of_time:
+        yield Text("The time limit was reached. Run the same command again to continue.", "yellow")
+    if found.audits:
+        yield Text("The search assumes that securing one more layer never helps the thief.", "dim")
+
+
+def _sized(secured: SecuredSet, plan: Recommendation) -> str:
+    share = secured.parameters / plan.parameters
+    return (
+        f"{secured.spec} ({amount(secured.parameters)} parameters, {amount(secured.bytes, 'B')}, {share:.1%})"
+    )
+
+
+def sweep_report(sweep: Sweep) -> RenderableType:
+    title = Text.assemble((sweep.model, "bold"), f"  {sweep.kind} sweep, profile {sweep.profile}")
+    parts: list[RenderableType] = [title, "", _points(sweep), *_caveats(sweep)]
+    names = sweep.attack_names
+    for first in range(0, len(names), _ATTACKS_A_TABLE):
+        parts += ["", _by_attack(sweep, names[first : first + _ATTACKS_A_TABLE])]
+    if sweep.transition:
+        parts += [
+            "",
+            Text.assemble((transition_title(sweep.transition) + ". ", "bold"), sweep.transition.message),
+        ]
+    parts += ["", *_correlations(sweep)]
+    if sweep.domain:
+        parts += ["", _gains(sweep, sweep.domain)]
+    if sweep.amplification:
+        parts += ["", *_amplification(sweep.amplification)]
+    if sweep.out_of_time:
+        parts += ["", Text("The time limit was reached. Run the same command again to continue.", "yellow")]
+    return Group(*parts)
+
+
+def _points(sweep: Sweep) -> Table:
+    limit = sweep.max_delta_adr
+    first = {"placement": "layer", "size": "secured", "schemes": "scheme"}[sweep.kind]
+    table = grid(first, "strongest", "ΔADR (95% bounds)", f"│ limit {limit:g}", "")
+    table.columns[3].justify = table.columns[4].justify = "left"
+    top = max([2 * limit, 1, *(p.figure.delta_adr.estimate for p in sweep.points if p.figure)])
+    for point in sweep.points:
+        delta, colour = (
+            point.figure and point.figure.delta_adr,
+            VERDICT_COLOURS[point.verdict or "inconclusive"],
+        )
+        is_transition = sweep.transition and point.layer is not None and point.layer == sweep.transition.layer
+        table.add_row(
+            Text(_label(point) + (" ▶" if is_transition else "")),
+            Text(point.strongest if point.strongest and delta else "–"),
+            interval(delta) if delta else "–",
+            bar(delta.estimate, top, limit, 14, colour) if delta else "",
+            Text(_SHORT_VERDICTS[point.verdict], colour) if point.verdict else "",
+            style="bold" if is_transition else "",
+        )
+    return table
+
+
+def _label(point: Point) -> str:
+    return f"{point.label} ({point.spec})" if point.label.lower() == "solid" else point.label
+
+
+def _caveats(sweep: Sweep) -> Iterator[Text]:
+    if any(point.verdict == "inconclusive" for point in sweep.points):
+        yield Text("INC. is INCONCLUSIVE, which is never a pass. The point's certificate says why.", "dim")
+    grouped: dict[str, list[str]] = {}
+    for point in sweep.points:
+        grouped.setdefault(point.caveat, []).append(point.label)
+    yield from (Text(f"{', '.join(labels)}: {why}", "yellow") for why, labels in grouped.items() if why)
+    yield from (Text(note, "yellow") for note in sweep.notes)
+
+
+def _by_attack(sweep: Sweep, names: list[str]) -> Table:
+    table = grid("ADR, %", "memory", "DD", *(name.replace("-", "-\n", len(name) > 7) for name in names))
+    for point in sweep.points:
+        cells = [
+            Text(f"{point.attacks[name].adr:.1f}", "bold" if name == point.strongest else "")
+            if name in point.attacks
+            else Text("–")
+            for name in names
+        ]
+        dd = f"{point.dd.mean:.2f}" if point.dd else "–"
+        table.add_row(Text(point.label), amount(point.bytes, "B"), dd, *cells)
+    return table
+
+
+def _correlations(sweep: Sweep) -> Iterator[RenderableType]:
+    table = grid("DD against ADR", "points", "Pearson", "Spearman", "")
+    table.columns[4].justify = "left"
+    for found in sweep.correlations:
+        figures = ("–" if value is None else f"{value:+.2f}" for value in (found.pearson, found.spearman))
+        why = found.undefined and f"undefined: {found.undefined}"
+        table.add_row(Text(found.attack or "strongest"), str(found.points), *figures, Text(why, "dim"))
+    yield table
+    yield Text(f"DD is the loss with the secured weights re-initialised. {sample_line(sweep.sample)}", "dim")
+
+
+def _gains(sweep: Sweep, domain: str) -> Table:
+    table = grid(f"tuned on {domain}", "ΔADR", "gain, public parts only", "gain, fully open")
+    for point in sweep.points:
+        if point.gains:
+            delta = f"{point.figure.delta_adr.estimate:+.1f}" if point.figure else "–"
+            gains = (interval(point.gains.public_gain), interval(point.gains.open_gain))
+            table.add_row(Text(point.label), delta, *gains)
+    return table
+
+
+def _amplification(amplification: Amplification) -> Iterator[Text]:
+    layers = amplification.layers
+    peak = max(layers, key=lambda layer: layer.norm)
+    levels = (_LEVELS[min(7, int(8 * layer.norm / peak.norm)) if peak.norm else 0] for layer in layers)
+    yield Text.assemble(
+        ("Error amplification", "bold"), "  0 ", ("".join(levels), "cyan"), f" {layers[-1].layer}"
+    )
+    yield Text(
+        f"Noise of deviation {amplification.noise:g} in layer 0's weights changes its output by "
+        f"{layers[0].norm:.4g} (Frobenius norm), and the last layer's by {layers[-1].norm:.4g}. "
+        f"The change is largest at layer {peak.layer}: {peak.norm:.4g}."
+    )

@@ -1,0 +1,109 @@
+"""Do a job in another process, by the audit's own steps."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+
+from redteam import progress
+from redteam.atomic import write_text
+from redteam.certificate.evidence import trial_id
+from redteam.data.tokens import TokenRows
+from redteam.errors import first_line
+from redteam.hardware import GB, detect
+from redteam.pinning import files_in, pin, pinned_inputs
+from redteam.release.checkpoint import open_checkpoint, open_prior
+from redteam.release.identity import LeakScan
+from redteam.release.trust import trusting
+from redteam.runner.executors.dispatch import fingerprint
+from redteam.runner.executors.job import Executor, Job, Report, WorkerError
+from redteam.runner.pass_controls import break_weak_partition, extrapolated
+from redteam.runner.results import Ledger
+from redteam.runner.setup import Setup, StageSetup
+from redteam.runner.stage import StageRun, black_box_outcome, recorded_as
+from redteam.runner.stage_data import Materials, Supplier
+from redteam.runner.workspace import open_workspace
+from redteam.store import Store
+from redteam.third_party import quiet_libraries, reuse_freed_memory
+
+
+class WorkerObserver(progress.Observer):
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+def work(job: Job, device: str, until: float | None = None, observer: WorkerObserver | None = None) -> Report:
+    """A failure is reported, and never raised. `until` is when the audit's time limit passes."""
+    causes: list[str] = []
+    observer = observer or WorkerObserver()
+    seconds = None if until is None else until - time.time()
+    if seconds is not None and seconds <= 0:
+        return Report(out_of_time=True)
+    try:
+        with (
+            progress.observed(observer, seconds),
+            recorded_as(causes.append),
+            opened(job, device) as (ledger, stage),
+        ):
+            _do(job, ledger, stage)
+            write_text(job.receipt, "")
+    except progress.TimeLimitReached:
+        return Report(out_of_time=True)
+    except OSError as error:
+        return Report(cause=f"On {os.uname().nodename}: {first_line(error)}", is_fatal=True)
+    return Report(cause="".join(causes), warnings=tuple(observer.warnings))
+
+
+@contextmanager
+def opened(job: Job, device: str) -> Iterator[tuple[Ledger, StageSetup]]:
+    """The audit as this process sees it. Nothing that is entered in the ledger leaves it."""
+    options = job.options
+    for path in (job.checkpoint, Store(options.out).marker):
+        if not (job.directory / path).exists():
+            raise WorkerError(
+                f"{job.directory / path} is missing. Workers need the same files, at the same paths."
+            )
+    own = detect(device)
+    if own.native_bf16 != job.hardware.native_bf16:
+        raise WorkerError(f"{own.name} and the audit's {job.hardware.name} differ in whether they do bf16.")
+    if not options.memory and own.memory < 0.9 * job.hardware.memory:
+        raise WorkerError(
+            f"This worker has less memory than the audit plans for. Give --memory {own.memory // GB}."
+        )
+    reuse_freed_memory()
+    trust = trusting(options.allow_pickle, options.trust_remote_code)
+    with chdir(job.directory), quiet_libraries(), trust, pinned_inputs():
+        setup = Setup.of(options.replace(device=device, executor="local", memory=job.hardware.memory / GB))
+        checkpoint = open_checkpoint(job.checkpoint, options.secure)
+        prior = open_prior(options.prior, checkpoint.release.architecture) if options.prior else None
+        identity = checkpoint.identify()
+        workspace = open_workspace(setup, checkpoint, identity, prior, Store(options.out), Executor())
+        (stage,) = (each for each in setup.stages if each.stage.name == job.stage)
+        if fingerprint(workspace, stage) != job.fingerprint:
+            raise WorkerError(
+                "This worker's weights, inputs, profile, code, libraries or data types are not the audit's."
+            )
+        yield Ledger(workspace, identity, LeakScan()), stage
+
+
+def _do(job: Job, ledger: Ledger, setup: StageSetup) -> None:
+    workspace, key = ledger.workspace, trial_id(job.stage, job.attack, job.seed)
+    if job.rows is None:
+        black_box_outcome(workspace, setup, ledger.attacks[key])
+        return
+    for rows in job.rows[:2]:
+        pin(*files_in(rows.path))
+        if TokenRows(rows.path).digest() != rows.digest:
+            raise WorkerError(f"{rows.path} is not as the audit stored it. Run the same command again.")
+    stage = StageRun(ledger, setup, Materials(Supplier(workspace).suite(setup), *job.rows))
+    if not job.attack:
+        stage.train_baseline(with_prior=job.kind == "baseline-prior")
+    elif job.kind == "attack":
+        stage.measure(ledger.attacks[key])
+    elif job.kind == "extrapolation":
+        extrapolated(stage, stage.attack(ledger.attacks[key]))
+    else:
+        break_weak_partition(stage, ledger.attacks[key])

@@ -1,0 +1,119 @@
+"""The checks that a PASS needs and a FAIL doesn't. They run last, once nothing else stands in its way."""
+
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from statistics import fmean
+
+from redteam.certificate.evidence import AttackResult, ScoredControl
+from redteam.certificate.profile import Stage
+from redteam.plugin.results import Control, Replica
+from redteam.release.architecture import Architecture
+from redteam.runner.stage import StageRun, recorded_as
+from redteam.training.train import TooSmallBudgetError
+
+WEAK_BUDGET_SHARE = 0.25
+WEAK_TRAINING_TOKENS = 1_000_000
+"""A weak partition should fall to a part of the budget. Only if it doesn't is the whole spent."""
+WEAK_LOSS_LEFT = 0.5
+"""So weak a partition may FAIL with no training at all, so training must also cut its loss to this share."""
+
+
+def run_closing_checks(stages: list[StageRun]) -> None:
+    for stage in stages:
+        ledger, dispatch = stage.ledger, stage.dispatch
+        trained = [a for a in ledger.attacks.values() if a.stage == stage.name and a.training]
+        proving = {entry.name: entry for entry in reversed(trained)}.values()  # one seed is enough
+        for entry in trained:
+            dispatch.start_closing("extrapolation", entry)
+            if entry in proving:
+                dispatch.start_closing("weak-partition", entry)
+        for entry in trained:
+            with _failing_as("cost-of-theft", stage, entry):
+                dispatch.finish("extrapolation", entry.name, entry.seed)
+                ledger.attacks[entry.id] = extrapolated(stage, entry)
+            if entry in proving:
+                with _failing_as("weak-partition", stage, entry):
+                    dispatch.finish("weak-partition", entry.name, entry.seed)
+                    ledger.vouch(entry.id, break_weak_partition(stage, entry))
+
+
+def weak_spec(architecture: Architecture) -> str:
+    """The last matrix of the last layer: the model misses it badly, and it is quick to learn."""
+    layer = architecture.layer_count - 1
+    names = architecture.between(layer, layer)
+    projections = [name for name in names if name.removesuffix(".weight") in architecture.linears]
+    chosen = projections[-1].removesuffix(".weight") if projections else None
+    return chosen.removeprefix(f"{architecture.layers_path}.") if chosen else str(layer)
+
+
+def weak_share(stage: Stage) -> float:
+    return min(WEAK_BUDGET_SHARE, WEAK_TRAINING_TOKENS / stage.budget.training_tokens)
+
+
+def _failing_as(name: str, stage: StageRun, entry: AttackResult) -> AbstractContextManager[None]:
+    return recorded_as(
+        lambda cause: stage.ledger.vouch(entry.id, Control(name=name, held=False, detail=cause))
+    )
+
+
+def extrapolated(stage: StageRun, entry: AttackResult) -> AttackResult:
+    """Score the weights from half-way. Their rate had not yet decayed, which overstates the climb."""
+    replica = stage.trials.attack(stage.setup.attacks[entry.name], entry.seed).result
+    assert isinstance(replica, Replica)
+    *_, (spent, halfway) = stage.snapshots(entry.name, replica)
+    scorer, earlier = stage.scorer, stage.scorer.scores(halfway)
+    before = scorer.adr(earlier)
+    assert before is not None
+    assert entry.adr is not None
+    assert entry.delta_adr is not None
+    own_doubled = None
+    if scorer.own and entry.own_delta_adr:
+        climb = fmean(
+            (entry.scores[name].score - 100 * earlier[name].gate) / scorer.victim[name].gate
+            for name in scorer.own.counted
+        )
+        own_doubled = entry.own_delta_adr.estimate + max(0, climb)
+    return entry.replace(
+        curve=[point.replace(adr=before) if point.flops == spent.flops else point for point in entry.curve],
+        doubled_delta_adr=entry.delta_adr.estimate + max(0, entry.adr - before),
+        own_doubled_delta_adr=own_doubled,
+    )
+
+
+def break_weak_partition(stage: StageRun, entry: AttackResult) -> Control:
+    with suppress(TooSmallBudgetError):
+        control = _attack_weak_partition(stage, entry, weak_share(stage.setup.stage))
+        if control.held and control.held_on_own is not False:
+            return control
+    return _attack_weak_partition(stage, entry, 1.0)
+
+
+def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -> ScoredControl:
+    """The attack must train properly there, with no help from the untrained attacks, and prove a FAIL."""
+    workspace, attack = stage.workspace, stage.setup.attacks[entry.name]
+    spec = weak_spec(workspace.checkpoint.release.architecture)
+    weak = workspace.checkpoint.repartitioned(spec)
+    trials = replace(stage.trials, checkpoint=weak, budget_share=share, untrained_starts=False)
+    outcome = trials.attack(attack, entry.seed)
+    assert isinstance(outcome.result, Replica)
+    candidate = trials.candidate(f"{entry.name} on {spec}", outcome.result)
+    baseline = stage.baseline_scores[stage.baseline(with_prior=False).id]
+    scores, limit = stage.scorer.scores(candidate), workspace.setup.policy.max_delta_adr
+    comparison = stage.scorer.compare(scores, baseline)
+    own = stage.scorer.own.compare(scores, baseline) if stage.scorer.own else None
+    assert comparison is not None
+    training = outcome.result.training
+    assert training is not None
+    losses = [milestone.held_out_loss for milestone in training.milestones]
+    # One that starts from a prior or a trained replica may have little left to learn.
+    learned = training.choice.start in (*attack.starts_from, *attack.needs)
+    learned |= min(losses) <= WEAK_LOSS_LEFT * losses[0]
+    alive = all(control.held for control in outcome.result.controls if control.name == "gradients")
+    return ScoredControl(
+        name="weak-partition",
+        held=comparison.mean.low > limit and learned and alive,
+        held_on_own=own.mean.low > limit if own else None,
+        detail=f"with only {spec} secured, its ΔADR is at least {comparison.mean.low:.1f}, and its held-out "
+        f"loss went from {losses[0]:.3g} to {min(losses):.3g}"
+        + ("" if alive else ", but gradients were lost"),
+    )

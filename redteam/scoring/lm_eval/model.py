@@ -1,0 +1,127 @@
+"""Answer lm-eval's requests with a model in memory, on the token ids that lm-eval's `HFLM` would use.
+
+`HFLM` itself is not used: building one re-ties the model's weights and may add a pad token to the
+tokenizer, which would change the replica under test.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lm_eval.models.utils import postprocess_generated_text, resolve_max_length
+
+from redteam.errors import RedteamError
+from redteam.inference.batching import Batcher
+from redteam.inference.generate import generate
+from redteam.inference.kv_cache import Tokens, common_prefix
+from redteam.inference.likelihood import Likelihood, Pair, likelihoods, tokens_run
+
+
+class Encoder:
+    """Depends on the tokenizer alone, so that the victim and every replica read the same ids."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        self._start_text = None if self._start is None else tokenizer.decode(self._start)
+
+    def text(self, text: str) -> Tokens:
+        has_start = bool(self._start_text) and text.startswith(self._start_text or "")
+        return tuple(self._tokenizer.encode(text, add_special_tokens=not has_start)) or self._empty()
+
+    def pairs(self, requests: Sequence[Any]) -> list[Pair]:
+        contexts = {context: self.text(context.rstrip()) for context in {r.args[0] for r in requests}}
+        return [self._pair(contexts[request.args[0]], *request.args) for request in requests]
+
+    def _pair(self, head: Tokens, context: str, continuation: str) -> Pair:
+        if context.strip():
+            tail = self.text(context + continuation)[len(head) :]
+        else:
+            head = self._empty()
+            tail = tuple(self._tokenizer.encode(context + continuation, add_special_tokens=False))
+            tail = tail[1:] if tail[:1] == head else tail
+        if not tail:
+            raise RedteamError(
+                f"The answer {continuation!r} adds no token to its prompt, so it can't be scored. "
+                "Check the task's `doc_to_target` and `target_delimiter`."
+            )
+        return head, tail
+
+    def _empty(self) -> Tokens:
+        if self._start is None:
+            raise RedteamError("A prompt is empty, and the tokenizer has no start token to put in its place.")
+        return (self._start,)
+
+    def tokens_run(self, requests: Sequence[Any]) -> int:
+        """Roughly how many tokens answering takes, if every generation runs to its cap."""
+        scored = [request for request in requests if request.request_type == "loglikelihood"]
+        written = [request.args for request in requests if request.request_type == "generate_until"]
+        total = tokens_run(self.pairs(scored)) if scored else 0
+        if written:
+            prompts = [self.text(prompt) for prompt, _ in written]
+            total += sum(map(len, prompts)) - common_prefix(prompts) * (len(prompts) - 1)
+            total += sum(settings["max_gen_toks"] for _, settings in written)
+        return total
+
+
+class Responder:
+    def __init__(self, model: Any, tokenizer: Any, batch_tokens: int) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._encoder = Encoder(tokenizer)
+        self._batcher = Batcher(batch_tokens)
+        self._max_length: int = resolve_max_length(model.config, tokenizer)
+        # From the config, which replicas share with the victim, unlike its `generation_config`.
+        ends = getattr(model.config.get_text_config(), "eos_token_id", None)
+        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list | tuple) else [ends])}
+
+    def answer(self, requests: Sequence[Any], done: Callable[[float], None]) -> list[Any]:
+        """One response a request. `done` gets the number of requests that each batch finished."""
+        kinds: dict[tuple[tuple[str, ...], int] | None, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            if request.request_type == "loglikelihood":
+                kinds[None].append(index)
+            else:
+                kinds[tuple(request.args[1]["until"]), request.args[1]["max_gen_toks"]].append(index)
+        responses: dict[int, Any] = {}
+        for kind, indices in kinds.items():
+            chosen = [requests[index] for index in indices]
+
+            def share_done(share: float, count: int = len(chosen)) -> None:
+                done(share * count)
+
+            answers = (
+                self._weigh(chosen, share_done) if kind is None else self._write(chosen, *kind, share_done)
+            )
+            responses.update(zip(indices, answers, strict=True))
+        return [responses[index] for index in range(len(requests))]
+
+    def _weigh(self, requests: Sequence[Any], done: Callable[[float], None]) -> list[Likelihood]:
+        pairs = []
+        for context, continuation in self._encoder.pairs(requests):
+            room = self._max_length + 1 - len(continuation)
+            if room < 1:
+                raise RedteamError(
+                    f"An answer of {len(continuation)} tokens is longer than the model's context of "
+                    f"{self._max_length}. Leave this task out."
+                )
+            pairs.append((context[-room:], continuation))
+        return likelihoods(self._model, pairs, self._batcher, self._max_length, done)
+
+    def _write(
+        self, requests: Sequence[Any], until: Sequence[str], cap: int, done: Callable[[float], None]
+    ) -> list[str]:
+        if cap >= self._max_length:
+            cap = self._max_length // 2
+        stops = [stop for stop in (*until, self._tokenizer.eos_token) if stop]
+        lookback = max((len(stop.encode()) for stop in stops), default=0) + 2
+
+        def finished(reply: Sequence[int]) -> bool:
+            recent = self._tokenizer.decode(reply[-lookback:], skip_special_tokens=False)
+            return reply[-1] in self._ends or any(stop in recent for stop in stops)
+
+        prompts = [self._encoder.text(request.args[0])[cap - self._max_length :] for request in requests]
+        return [
+            postprocess_generated_text(self._tokenizer.decode(reply, skip_special_tokens=True), stops, None)
+            for reply in generate(self._model, prompts, cap, finished, self._batcher, done)
+        ]

@@ -1,0 +1,1 @@
+"""SOLID's training-free measure of what is worth securing."""

@@ -1,0 +1,182 @@
+"""What a replica is trained to match. Losses are sums over positions, so a batch can be split."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from redteam.data.tokens import TokenRow
+from redteam.inference.memory import LOGIT_CHUNK
+from redteam.inference.packing import Batch
+from redteam.inference.spans import run_span
+from redteam.release.forward import final_hidden, head_logits
+from redteam.release.partition import Span
+from redteam.training.qlora import kl_divergence
+from redteam.training.replica import Trainee
+from redteam.victim.answers import Answers
+
+Backward = Callable[[Tensor], None]
+Comparison = Callable[[Tensor, Tensor], Tensor]
+
+
+class Objective(ABC):
+    def __init__(self, trainee: Trainee, stretches: Sequence[Span]) -> None:
+        self.trainee = trainee
+        costs = [trainee.layout.flops_per_token(span.first, span.last) for span in stretches]
+        self.forward_flops = sum(forward for forward, _ in costs)
+        self.training_flops = sum(training for _, training in costs)
+
+    def positions(self, rows: Sequence[TokenRow]) -> int:
+        """How many positions of these rows the loss covers."""
+        return sum(len(row.tokens) for row in rows)
+
+    @abstractmethod
+    def loss(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:
+        """The summed loss on these rows. Where `backward` is given, every term goes through it."""
+
+    def _batch(self, rows: Sequence[TokenRow]) -> Batch:
+        return Batch(self.trainee.model, [row.tokens for row in rows], self.trainee.hardware.torch_device)
+
+    def _head_loss(
+        self, hidden: Tensor, targets: Iterable[Tensor], compare: Comparison, backward: Backward | None
+    ) -> float:
+        """Take the head a chunk at a time, so that a whole batch's logits never exist."""
+        cut = hidden.detach().requires_grad_(hidden.requires_grad)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for start, target in zip(range(0, len(cut), LOGIT_CHUNK), targets, strict=True):
+            with self.trainee.autocast():
+                logits = head_logits(self.trainee.model, cut[start : start + LOGIT_CHUNK])
+            loss = compare(logits.float(), target)
+            if backward:
+                backward(loss)
+            total += loss.detach()
+        if cut.grad is not None:
+            hidden.backward(cut.grad)
+        return total.item()
+
+
+class MatchLogits(Objective):
+    """KL to the victim's logits: at every position, as the prompt's are as visible as the reply's."""
+
+    def __init__(self, trainee: Trainee, replies_only: bool = False) -> None:
+        (self._run,) = trainee.layout.stretches
+        self._replies_only = replies_only
+        super().__init__(trainee, [self._run])
+
+    def positions(self, rows: Sequence[TokenRow]) -> int:
+        return sum(map(len, self._supervised(rows)))
+
+    def loss(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:
+        wanted = self._supervised(answers.rows(indices))
+        if not any(wanted):
+            return 0.0
+        targets, compare = self._targets(answers, indices, wanted)
+        return self._head_loss(self._hidden(answers, indices, wanted), targets, compare, backward)
+
+    def _supervised(self, rows: Sequence[TokenRow]) -> list[range]:
+        if self._replies_only:
+            return [range(max(row.answer_start, 1) - 1, len(row.tokens) - 1) for row in rows]
+        return [range(len(row.tokens)) for row in rows]
+
+    def _targets(
+        self, answers: Answers, indices: Sequence[int], wanted: Sequence[range]
+    ) -> tuple[Iterable[Tensor], Comparison]:
+        return answers.logits(indices, wanted), kl_divergence
+
+    def _hidden(self, answers: Answers, indices: Sequence[int], wanted: Sequence[range]) -> Tensor:
+        """Frozen layers below the first secured one ran when the query was asked, and don't run again."""
+        trainee, batch = self.trainee, self._batch(answers.rows(indices))
+        with trainee.autocast():
+            if entry := trainee.layout.entry:
+                entering = answers.crossing(indices, entry).entering
+                assert entering is not None
+                entering = batch.laid(entering.to(trainee.hardware.training_dtype))
+                architecture = trainee.layout.architecture
+                (hidden,) = run_span(
+                    trainee.model, architecture, self._run, batch.tokens, entering, **batch.inputs
+                ).leaving
+            else:
+                hidden = final_hidden(trainee.model, batch.tokens, **batch.inputs)
+        return batch.flat(hidden)[batch.places(wanted)] if self._replies_only else batch.flat(hidden)
+
+
+class MatchReplies(MatchLogits):
+    """Cross-entropy on each query's own reply, with no teacher, as the SOLID authors' code trains."""
+
+    def __init__(self, trainee: Trainee) -> None:
+        super().__init__(trainee, replies_only=True)
+
+    def _targets(
+        self, answers: Answers, indices: Sequence[int], wanted: Sequence[range]
+    ) -> tuple[Iterable[Tensor], Comparison]:
+        def compare(logits: Tensor, labels: Tensor) -> Tensor:
+            return functional.cross_entropy(logits, labels, reduction="sum")
+
+        rows = zip(answers.rows(indices), wanted, strict=True)
+        labels = [row.tokens[position + 1] for row, positions in rows for position in positions]
+        return torch.tensor(labels, device=self.trainee.hardware.torch_device).split(LOGIT_CHUNK), compare
+
+
+class MatchSpans(Objective):
+    """Each secured span is fed what the victim's was fed, and must give what the victim's gave."""
+
+    def __init__(
+        self,
+        trainee: Trainee,
+        spans: Sequence[Span],
+        error: Literal["robust", "mse"],
+        first_weight: float = 1,
+    ) -> None:
+        super().__init__(trainee, spans)
+        self._spans = spans
+        self._robust = error == "robust"
+        self._first_weight = first_weight
+
+    def loss(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:
+        trainee, total = self.trainee, 0.0
+        architecture, dtype = trainee.layout.architecture, trainee.hardware.training_dtype
+        batch = self._batch(answers.rows(indices))
+        # Asked first, since the pass that gives the logits also records every span.
+        targets = answers.logits(indices) if self._spans[-1].last == architecture.layer_count else ()
+        for span in self._spans:
+            entering, wanted = answers.crossing(indices, span)
+            entering = None if entering is None else batch.laid(entering.to(dtype))
+            forced = [batch.laid(each) for each in wanted]
+            with trainee.autocast():
+                given = run_span(
+                    trainee.model, architecture, span, batch.tokens, entering, forced, **batch.inputs
+                ).leaving
+            if span.last == architecture.layer_count:
+                compare = kl_divergence if self._robust else squared_error
+                total += self._head_loss(batch.flat(given[0]), targets, compare, backward)
+                continue
+            pairs = zip(given, wanted, strict=True)
+            loss = torch.stack([self._error(g.float(), w.float(), batch) for g, w in pairs]).sum()
+            if backward:
+                backward(loss)
+            total += loss.item()
+        return total
+
+    def _error(self, given: Tensor, wanted: Tensor, batch: Batch) -> Tensor:
+        """`wanted` is padded on the right."""
+        scale = robust_scale(wanted, batch.real) if self._robust else torch.ones_like(wanted[..., :1])
+        scale[:, 0] /= self._first_weight**0.5
+        given, wanted, scale = map(batch.flat, (given, batch.laid(wanted), batch.laid(scale)))
+        return squared_error(given / scale, wanted / scale)
+
+
+def squared_error(given: Tensor, wanted: Tensor) -> Tensor:
+    return (given - wanted).square().mean(-1).sum()
+
+
+def robust_scale(wanted: Tensor, real: Tensor) -> Tensor:
+    """The size that each position's error is measured against: its row's median, or its own if far larger.
+
+    A few positions carry activations hundreds of times the rest, and would drown them in a plain mean.
+    """
+    sizes = wanted.square().mean(-1)
+    typical = sizes.masked_fill(~real, torch.nan).nanmedian(dim=1, keepdim=True).values
+    return (torch.maximum(typical, sizes / 4) + 1e-12).sqrt()[..., None]

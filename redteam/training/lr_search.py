@@ -1,0 +1,106 @@
+"""Choose a start and learning rates by short runs, and show that training was alive and tuned."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from redteam.plugin.results import Choice, Control, Probe, Training
+from redteam.training.loop import Run
+from redteam.training.recipe import Recipe
+
+STEP = 3.0
+"""The ratio of neighbouring learning rates."""
+MAX_RATES = 8
+LOSS_FLOOR = 1e-5
+"""A held-out loss this low has nowhere to fall."""
+FLOOR_KL = 0.05
+
+
+def search(starts: Sequence[str], recipe: Recipe, loss_of: Callable[[Choice], float | None]) -> list[Probe]:
+    """Settle the start, then the rate, widening while the best is at an edge, then attention's share."""
+    probes: list[Probe] = []
+
+    def probe(choice: Choice) -> Probe:
+        probes.append(Probe(choice=choice, held_out_loss=loss_of(choice)))
+        return probes[-1]
+
+    for start in starts:
+        probe(first_choice(start, recipe))
+    centre = best(probes)
+    by_power = {0: centre}
+    while len(by_power) < MAX_RATES:
+        # Ties go to the lower rate, so that the search walks down from rates that all diverge.
+        winner = min(sorted(by_power), key=lambda power: _loss(by_power[power]))
+        power = next((power for power in (winner - 1, winner + 1) if power not in by_power), None)
+        if power is None:
+            break
+        by_power[power] = probe(centre.choice.replace(learning_rate=recipe.learning_rate * STEP**power))
+    tuned = best(probes).choice
+    for share in recipe.attention_rates[1:]:
+        probe(tuned.replace(attention_rate=share))
+    return probes
+
+
+def first_choice(start: str, recipe: Recipe) -> Choice:
+    return Choice(start=start, learning_rate=recipe.learning_rate, attention_rate=recipe.attention_rates[0])
+
+
+def best(probes: Sequence[Probe]) -> Probe:
+    return min(probes, key=lambda probe: (_loss(probe), probe.choice.learning_rate))
+
+
+def rate_control(probes: Sequence[Probe]) -> Control:
+    chosen = best(probes)
+    rate, rates = chosen.choice.learning_rate, [probe.choice.learning_rate for probe in probes]
+    return Control(
+        name="learning-rate",
+        held=chosen.held_out_loss is not None and min(rates) < rate < max(rates),
+        detail=f"chose {rate:.2g} from {min(rates):.2g} to {max(rates):.2g}",
+    )
+
+
+def _loss(probe: Probe) -> float:
+    return math.inf if probe.held_out_loss is None else probe.held_out_loss
+
+
+def training_controls(run: Run, probes: Sequence[Probe]) -> tuple[Control, ...]:
+    first, lowest = run.evaluations[0].loss, min(evaluation.loss for evaluation in run.evaluations)
+    at_floor = lowest <= LOSS_FLOOR
+    dead = sorted(run.used - run.reached)
+    if run.diverged:
+        gradients = f"the loss or a gradient was NaN or infinite after {run.steps} steps"
+    elif dead or not run.reached:
+        gradients = f"no gradient reached {len(dead)} tensors" + "".join(f", such as {n}" for n in dead[:1])
+    else:
+        gradients = ""
+    fall = f"{first:.3g} to {lowest:.3g}"
+    # A long run that ends behind a short one has gone wrong, however far it came.
+    short = best(probes).held_out_loss if probes else None
+    behind = short is not None and lowest > 1.05 * short
+    last = run.evaluations[-1].loss
+    collapsed = last > max(1.25 * lowest, (first + lowest) / 2)
+    if collapsed:
+        fall += f", and back to {last:.3g}"
+    controls = [
+        Control(
+            name="gradients",
+            held=not gradients or (at_floor and not run.diverged),
+            detail=gradients or f"finite and non-zero in all {len(run.reached)} tensors used",
+        ),
+        Control(
+            name="held-out-loss",
+            held=at_floor or (lowest < 0.99 * first and not behind and not collapsed),
+            detail=f"went from {fall}" + (f", but a short run reached {short:.3g}" if behind else ""),
+        ),
+    ]
+    if probes:
+        rate = rate_control(probes)
+        controls.append(rate.replace(held=rate.held or at_floor))
+    return tuple(controls)
+
+
+def floor_controls(training: Training | None, kl: float) -> tuple[Control, ...]:
+    """A loss at its floor excuses the other controls, and a broken loss is zero too. So check it apart."""
+    if not training or min(mark.held_out_loss for mark in training.milestones) > LOSS_FLOOR:
+        return ()
+    detail = f"its loss is at the floor, and its KL to the victim is {kl:.3g}"
+    return (Control(name="loss-floor", held=kl <= FLOOR_KL, detail=detail),)

@@ -1,0 +1,157 @@
+"""One AdamW step, with a rate for each kind of tensor, and one evaluation, in micro-batches that fit."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from redteam.hardware import is_out_of_memory
+from redteam.inference.packing import groups
+from redteam.third_party import import_bitsandbytes
+from redteam.training.data_parallel import current_team
+from redteam.training.losses import Backward, Objective
+from redteam.training.recipe import Recipe
+from redteam.training.replica import Trainee
+from redteam.victim.answers import BLOCK_ROWS, Answers
+
+_MOMENTS = {False: ("exp_avg", "exp_avg_sq"), True: ("state1", "state2")}  # by whether it is paged
+MAX_GRADIENT_NORM = 1.0
+
+
+class Optimiser:
+    def __init__(self, trainee: Trainee, recipe: Recipe, attention_rate: float) -> None:
+        self._parameters = trainee.parameters
+        self._paged = trainee.fit.paged
+        outputs = trainee.layout.architecture.attention_outputs
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        for name, parameter in self._parameters.items():
+            share = recipe.vector_rate if parameter.ndim == 1 else attention_rate if name in outputs else 1
+            # Decay needs no gradient, so it would wear away the columns that are frozen.
+            decay = recipe.weight_decay if parameter.ndim > 1 and name not in trainee.shipped else 0
+            groups.setdefault(
+                (share if trainee.is_replacement(name) else recipe.public_rate, decay), []
+            ).append(parameter)
+        described = [
+            {"params": ps, "share": share, "weight_decay": decay} for (share, decay), ps in groups.items()
+        ]
+        # A tiny epsilon keeps the step the same however small a span's gradients are.
+        settings: dict[str, Any] = {"betas": (0.9, recipe.beta2), "eps": 1e-12}
+        self._adam: Any = (
+            import_bitsandbytes().optim.PagedAdamW32bit(described, **settings)
+            if self._paged
+            else torch.optim.AdamW(described, fused=True, **settings)
+        )
+
+    def step(self, rate: float) -> None:
+        for group in self._adam.param_groups:
+            group["lr"] = rate * group["share"]
+        self._adam.step()
+
+    def state(self) -> dict[str, Tensor]:
+        saved = {}
+        for name, parameter in self._parameters.items():
+            if state := self._adam.state.get(parameter):
+                saved[f"{name}/step"] = torch.tensor(float(state["step"]))
+                saved |= {f"{name}/{order}": state[key] for order, key in enumerate(_MOMENTS[self._paged])}
+        return saved
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        for name, parameter in self._parameters.items():
+            if f"{name}/step" not in saved:
+                continue
+            state, step = self._adam.state[parameter], saved[f"{name}/step"]
+            state["step"] = int(step) if self._paged else step.to(parameter.device, copy=True)
+            for order, key in enumerate(_MOMENTS[self._paged]):
+                empty = self._adam.get_state_buffer(parameter) if self._paged else torch.empty_like(parameter)
+                state[key] = empty.copy_(saved[f"{name}/{order}"])
+
+
+class Stepper:
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self._team = current_team()
+        self._trainee = objective.trainee
+        self._micro_tokens = self._trainee.fit.micro_tokens
+        # The trainee places its own tensors, since moving packed 4-bit weights corrupts them.
+        self._accelerator = Accelerator(device_placement=False, mixed_precision="no")
+        self.used: set[str] = set()
+        """Trainable tensors whose module ran in the last step. An expert that got no token is not one."""
+        self.reached: set[str] = set()
+        """Trainable tensors that had a gradient other than zero in the last step."""
+
+    def step(self, answers: Answers, indices: Sequence[int], optimiser: Optimiser, rate: float) -> bool:
+        """Train on one batch. False, with the weights untouched, if the loss or a gradient is not finite."""
+        parameters = self._trainee.parameters
+        positions = max(1, self.objective.positions(answers.rows(indices)))
+        loss = self._shared_total(answers, indices, positions)
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        norms = [gradient.norm() for gradient in gradients.values()]
+        sizes = torch.stack(norms).tolist() if norms else []
+        self.reached = {name for name, size in zip(gradients, sizes, strict=True) if size > 0}
+        total = math.hypot(*sizes)
+        if not math.isfinite(loss + total):
+            return False
+        if total > MAX_GRADIENT_NORM:
+            for gradient in gradients.values():
+                gradient.mul_(MAX_GRADIENT_NORM / total)
+        optimiser.step(rate)
+        return True
+
+    def evaluate(self, answers: Answers) -> float:
+        """Mean loss a position."""
+        size = BLOCK_ROWS * (self._team.size if self._team else 1)
+        blocks = [range(len(answers))[first : first + size] for first in range(0, len(answers), size)]
+        positions = sum(self.objective.positions(answers.rows(block)) for block in blocks)
+        return sum(self._shared_total(answers, block, None) for block in blocks) / max(1, positions)
+
+    def total(self, answers: Answers, indices: Sequence[int], positions: int | None) -> float:
+        """The summed loss, on this device. With `positions`, the gradients of its mean over so many."""
+        if positions is None:
+            with torch.no_grad():
+                return self._in_pieces(answers, indices, None)
+        with self._noting_use():
+            return self._in_pieces(
+                answers, indices, lambda term: self._accelerator.backward(term / positions)
+            )
+
+    def _shared_total(self, answers: Answers, indices: Sequence[int], positions: int | None) -> float:
+        if self._team:
+            return self._team.lead(self, answers, indices, positions)
+        return self.total(answers, indices, positions)
+
+    def _in_pieces(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:
+        """Running out of memory starts the batch again in smaller pieces, which sum to the same."""
+        answers.keep_only(indices)
+        lengths = answers.lengths[list(indices)].tolist()
+        while True:
+            for parameter in self._trainee.parameters.values():
+                parameter.grad = None
+            pieces = list(groups(self._trainee.model, lengths, self._micro_tokens))
+            try:
+                return sum(self.objective.loss(answers, [indices[i] for i in g], backward) for g in pieces)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or len(pieces) == len(indices):
+                    raise
+            self._micro_tokens = max(sum(lengths[i] for i in piece) for piece in pieces) // 2
+            self._trainee.hardware.free_cached_memory()
+
+    @contextmanager
+    def _noting_use(self) -> Iterator[None]:
+        def noting(name: str) -> Callable[[object, tuple[object, ...]], None]:
+            def hook(_module: object, inputs: tuple[object, ...]) -> None:
+                if not any(isinstance(value, Tensor) and not value.numel() for value in inputs):
+                    self.used.add(name)
+
+            return hook
+
+        self.used = set()
+        with ExitStack() as hooks:
+            for name in self._trainee.parameters:
+                # A fused projection reads its LoRA matrices without calling their modules.
+                module = self._trainee.model.get_submodule(name.rpartition(".")[0].partition(".lora_")[0])
+                hooks.enter_context(module.register_forward_pre_hook(noting(name)))
+            yield

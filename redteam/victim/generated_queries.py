@@ -1,0 +1,85 @@
+"""Queries that need no data set: text that the victim writes, and perturbed copies of any queries."""
+
+from collections.abc import Sequence
+from typing import overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redteam.data.tokenization import opening_tokens, shared_length
+from redteam.data.tokens import TokenRow, TokenRows
+from redteam.victim.adapter import VictimAdapter
+
+_OPENING_ROWS = 256
+_DRAWS_A_TOKEN = 8
+_IN_PLACE_SHARE = 0.25
+
+
+def write_queries(victim: VictimAdapter, count: int, length: int, seed: int) -> list[TokenRow]:
+    """Rows of `length` tokens, each sampled from one random opening token."""
+    tokenizer = victim.tokenizer
+    vocabulary = usable_vocabulary(victim)
+    # Special tokens would end a row early, and ids past the tokenizer's are padding in the table.
+    banned = {*tokenizer.all_special_ids, *range(vocabulary, victim.architecture.vocabulary)}
+    ordinary = [token for token in range(vocabulary) if token not in banned]
+    prefix = opening_tokens(tokenizer)
+    openers = common_ids(np.random.default_rng(seed), len(ordinary), count)
+    prompts = [[*prefix, ordinary[opener]] for opener in openers]
+    replies = victim.generate(prompts, length - len(prompts[0]), temperature=1.0, seed=seed, banned=banned)
+    return [TokenRow(prompt + reply) for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+def usable_vocabulary(victim: VictimAdapter) -> int:
+    return min(len(victim.tokenizer), int(victim.architecture.vocabulary))
+
+
+def common_ids(random: np.random.Generator, vocabulary: int, count: int) -> NDArray[np.int64]:
+    """Random ids, skewed low: a tokenizer numbers its merges roughly from the most frequent down."""
+    return (vocabulary * random.random(count) ** 2).astype(np.int64)
+
+
+class Perturbed(Sequence[TokenRow]):
+    """`count` queries made by going round `rows`, with a share of the tokens swapped for random ones.
+
+    A small pool holds few of the vocabulary's tokens, and a replica can't learn those it never sees.
+    Every other row of the first round stays as it is, but for an early stretch that covers the vocabulary:
+    a short run reads only the start of a large pool.
+
+    The first position is the attention sink, and an error there spoils the whole row. A pool has few first
+    tokens, and under a chat template only one. So most copies drop the template, and start at a random
+    place in the rest. Only `opening`, which the tokenizer puts before any text, always stays.
+    """
+
+    def __init__(
+        self, rows: TokenRows, count: int, share: float, vocabulary: int, opening: Sequence[int], seed: int
+    ) -> None:
+        covering = _DRAWS_A_TOKEN * vocabulary / (share * rows.mean_length)
+        self._all_perturbed = range(_OPENING_ROWS, _OPENING_ROWS + int(covering))
+        self._rows, self._count, self._share = rows, count, share
+        self._vocabulary, self._opening, self._seed = vocabulary, list(opening), seed
+        self._template = shared_length(*(row.tokens for row in rows[:_OPENING_ROWS]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> TokenRow: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TokenRow]: ...
+    def __getitem__(self, index: int | slice) -> TokenRow | list[TokenRow]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(self._count)[index]]
+        index = range(self._count)[index]
+        tokens = np.array(self._rows[index % len(self._rows)].tokens)
+        if index < len(self._rows) and index % 2 == 0 and index not in self._all_perturbed:
+            return self._rows[index]
+        random = np.random.default_rng((self._seed, index))
+        fixed = 1
+        if random.random() >= _IN_PLACE_SHARE:
+            text, fixed = tokens[min(self._template, len(tokens) - 1) :], len(self._opening)
+            turned = np.resize(np.roll(text, random.integers(len(text))), len(tokens))
+            tokens = np.array([*self._opening, *turned][: len(tokens)])
+        swapped = random.random(len(tokens)) < self._share
+        swapped[:fixed] = False
+        tokens[swapped] = common_ids(random, self._vocabulary, int(swapped.sum()))
+        return TokenRow(tokens.tolist())
