@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field, PositiveFloat
 
 from redteam.plugin.attack import Attack
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Replica
 from redteam.plugin.trial import Precision, Trial
 from redteam.release.checkpoint import Release
@@ -31,9 +31,9 @@ class FtClosed(Attack, Distillation):
     def equals_baseline(self, release: Release) -> bool:
         return release.partition.secures_everything
 
-    def layout(self, release: Release, precision: Precision) -> Layout:
+    def layout(self, release: Release, precision: Precision) -> ReplicaLayout:
         blueprint = attack_blueprint(precision, self, self.public_trains, seed=0)
-        return Layout.of(release, blueprint).entered_at(release.partition.spans[0])
+        return ReplicaLayout.of(release, blueprint).entered_at(release.partition.spans[0])
 
     def starts(self, victim: VictimAdapter, trial: Trial) -> dict[str, Start]:
         return starts_for(victim, trial, self)

@@ -17,7 +17,7 @@ from redteam.release.checkpoint import Release
 from redteam.release.forward import head_logits
 from redteam.release.partition import EMBEDDINGS, Span
 from redteam.training.qlora import kl_divergence
-from redteam.training.replica import Trainee
+from redteam.training.replica import TrainableReplica
 from redteam.training.stored import save_replica
 from redteam.training.warm_start import earlier_starts
 from redteam.victim.adapter import VictimAdapter
@@ -43,7 +43,7 @@ class LinearSolve(Attack):
 
     def run(self, victim: VictimAdapter, trial: Trial) -> Replica:
         release = victim.release
-        trainee = Trainee(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
+        trainee = TrainableReplica(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
         trainee.reset(earlier_starts(trial).get("skip", {}))  # for the parts that can't be solved
         solved = [
             name.removeprefix(f"{victim.architecture.layers_path}.") for name in release.exposed_projections
@@ -85,7 +85,7 @@ def _solve_projection(victim: VictimAdapter, name: str, parameters: dict[str, nn
             parameters[f"{name}.{leaf}"].copy_(value)
 
 
-def _solve_tables(victim: VictimAdapter, trainee: Trainee) -> None:
+def _solve_tables(victim: VictimAdapter, trainee: TrainableReplica) -> None:
     """The output is scale × tokens[t] + positions[p]. Fixing positions[0] at zero changes no sum."""
     architecture, model, span = victim.architecture, trainee.model, Span(first=EMBEDDINGS, last=EMBEDDINGS)
     device, table = trainee.hardware.torch_device, model.get_input_embeddings().weight
@@ -110,7 +110,7 @@ def _solve_tables(victim: VictimAdapter, trainee: Trainee) -> None:
         table[ids] = (ask([ids.tolist()])[0] - offsets[: len(ids)]) / scale[0, 0]
 
 
-def _solve_head(victim: VictimAdapter, trainee: Trainee, seed: int) -> Control:
+def _solve_head(victim: VictimAdapter, trainee: TrainableReplica, seed: int) -> Control:
     """Least squares from normalised inputs to logits, in which the matrix absorbs the norm's gain.
 
     Tied to embeddings that can't be read on their own, the matrix gives those too, up to that gain.

@@ -8,18 +8,18 @@ from pydantic import Field, PositiveFloat
 from redteam.data.tokenization import opening_tokens
 from redteam.data.tokens import TokenRow
 from redteam.plugin.attack import Attack
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Blueprint, Replica
 from redteam.plugin.trial import Precision, Trial
 from redteam.release.checkpoint import Release
 from redteam.release.partition import EMBEDDINGS
 from redteam.training.losses import MatchSpans
 from redteam.training.recipe import Recipe
-from redteam.training.replica import Start, Trainee
+from redteam.training.replica import Start, TrainableReplica
 from redteam.training.train import train
 from redteam.training.warm_start import starts_for
 from redteam.victim.adapter import VictimAdapter
-from redteam.victim.generated_queries import Perturbed, usable_vocabulary
+from redteam.victim.generated_queries import PerturbedQueries, usable_vocabulary
 
 _ANSWERING_SHARE = 0.5
 
@@ -47,14 +47,14 @@ class Sem(Attack, Recipe):
             return "With everything secured, only the logits are visible, and the baseline trains on those."
         return None
 
-    def layout(self, release: Release, precision: Precision) -> Layout:
-        return Layout.of(release, Blueprint(), spans_only=True)
+    def layout(self, release: Release, precision: Precision) -> ReplicaLayout:
+        return ReplicaLayout.of(release, Blueprint(), spans_only=True)
 
     def run(self, victim: VictimAdapter, trial: Trial) -> Replica:
         return self.match_spans(victim, trial, starts_for(victim, trial, self))
 
     def match_spans(self, victim: VictimAdapter, trial: Trial, starts: Mapping[str, Start]) -> Replica:
-        trainee = Trainee(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
+        trainee = TrainableReplica(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
         objective = MatchSpans(trainee, victim.partition.spans, self.error, self.first_weight)
         return train(victim, trial, objective, self, self._queries(victim, trial), starts, self.name)
 
@@ -69,4 +69,4 @@ class Sem(Attack, Recipe):
         affordable = _ANSWERING_SHARE * trial.budget.flops / (2 * max(below, 1) * rows.mean_length)
         count = min(max(len(rows), int(affordable)), trial.budget.queries)
         opening = opening_tokens(victim.tokenizer)
-        return Perturbed(rows, count, self.swapped, usable_vocabulary(victim), opening, trial.seed)
+        return PerturbedQueries(rows, count, self.swapped, usable_vocabulary(victim), opening, trial.seed)

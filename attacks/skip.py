@@ -6,10 +6,10 @@ from redteam.plugin.results import Blueprint, Replica
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Release
 from redteam.training.losses import MatchLogits
-from redteam.training.replica import Trainee
+from redteam.training.replica import TrainableReplica
 from redteam.training.step import Stepper
 from redteam.training.stored import save_replica
-from redteam.training.warm_start import Neighbours
+from redteam.training.warm_start import NeighbourLayers
 from redteam.victim.adapter import VictimAdapter
 
 _HELD_OUT_TOKENS = 1024
@@ -29,14 +29,16 @@ class Skip(Attack):
         return None
 
     def run(self, victim: VictimAdapter, trial: Trial) -> Replica:
-        above, below = (Neighbours(victim, side, silenced=False) for side in ("above", "below"))
+        above, below = (NeighbourLayers(victim, side, silenced=False) for side in ("above", "below"))
         variants = {
-            "dropped the secured parts": Neighbours(victim, "above", silenced=True),
+            "dropped the secured parts": NeighbourLayers(victim, "above", silenced=True),
             "copied from above": above,
         }
         if below.sources != above.sources:
             variants["copied from below"] = below
-        trainee = Trainee(victim, trial, Blueprint(quantised=trial.precision == "4bit", seed=trial.seed))
+        trainee = TrainableReplica(
+            victim, trial, Blueprint(quantised=trial.precision == "4bit", seed=trial.seed)
+        )
         objective, rows = MatchLogits(trainee), trial.held_out_rows()
         answers = victim.ask(rows, max(2, int(_HELD_OUT_TOKENS / rows.mean_length)))
         losses = {}

@@ -17,12 +17,12 @@ from redteam.certificate.profile import load_profile
 from redteam.plugin.attack import load_attack
 from redteam.plugin.results import Replica
 from redteam.release.checkpoint import open_checkpoint
-from redteam.runner.audit import open_ledger
+from redteam.runner.audit import open_results
 from redteam.runner.executors.job import Executor
 from redteam.runner.options import Options
 from redteam.runner.scorer import Candidate, Scorer
 from redteam.runner.setup import Setup
-from redteam.runner.stage_data import Supplier
+from redteam.runner.stage_data import StageDataLoader
 from redteam.runner.trials import Trials
 from redteam.store import Store
 from redteam.third_party import quiet_libraries, reuse_freed_memory
@@ -66,9 +66,9 @@ def lab(model: str, data_dir: Path | None = None, **stage: object) -> Iterator[L
         )
         setup, folder = Setup.of(Options(profile=str(profile), out=OUT, data_dir=data_dir)), Store(OUT)
         with folder.claimed():
-            workspace = open_ledger(setup, open_checkpoint(model, "all"), None, folder, Executor()).workspace
-            supplier = Supplier(workspace)
-            supplier.load(setup.stages[0])
-            materials = supplier.materials(setup.stages[0])
-            trials = Trials(workspace, setup.stages[0], materials, workspace.checkpoint)
-            yield Lab(trials, Scorer(workspace, materials))
+            workspace = open_results(setup, open_checkpoint(model, "all"), None, folder, Executor()).workspace
+            loader = StageDataLoader(workspace)
+            loader.load(setup.stages[0])
+            stage_data = loader.stage_data(setup.stages[0])
+            trials = Trials(workspace, setup.stages[0], stage_data, workspace.checkpoint)
+            yield Lab(trials, Scorer(workspace, stage_data))

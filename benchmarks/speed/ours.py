@@ -6,12 +6,12 @@ from pathlib import Path
 from benchmarks.speed.workload import BATCH_ROWS, BETAS, CASES, RATE, Result, Workload, serve
 from redteam.plugin.trial import Budget, Input, Trial
 from redteam.release.checkpoint import open_checkpoint
-from redteam.training.loop import Batches, Descent
+from redteam.training.loop import BatchSampler, TrainingLoop
 from redteam.training.losses import MatchLogits
 from redteam.training.lr_search import first_choice
 from redteam.training.recipe import Recipe
-from redteam.training.replica import Trainee
-from redteam.training.warm_start import Neighbours
+from redteam.training.replica import TrainableReplica
+from redteam.training.warm_start import NeighbourLayers
 from redteam.victim.adapter import VictimAdapter
 from redteam.victim.cache import AnswerCache
 from redteam.victim.oracle import Oracle
@@ -19,7 +19,7 @@ from redteam.victim.oracle import Oracle
 RECIPE = Recipe(learning_rate=RATE, beta2=BETAS[1], public_rate=1, schedule="linear", warmup_steps=0)
 
 
-class _Fixed(Batches):
+class _Fixed(BatchSampler):
     def at(self, step: int) -> list[int]:
         first = step % self.per_epoch * self.rows
         return list(range(len(self._lengths))[first : first + self.rows])
@@ -33,8 +33,8 @@ def train(workload: Workload, case: str) -> Result:
     victim = VictimAdapter(oracle, checkpoint, 2 * len(rows) + 100)
     queries, budget = Input(path=rows.folder, digest=""), Budget(queries=0, flops=0)
     trial = Trial(seed=0, budget=budget, precision="4bit", hardware=hardware, queries=queries)
-    trainee = Trainee(victim, trial, blueprint, skips_frozen=True)
-    start = dict(Neighbours(victim, "above", silenced=True))
+    trainee = TrainableReplica(victim, trial, blueprint, skips_frozen=True)
+    start = dict(NeighbourLayers(victim, "above", silenced=True))
     trainee.reset(start)
     trainee.save(workload.start_file(case))
     if workload.compiled:
@@ -45,7 +45,7 @@ def train(workload: Workload, case: str) -> Result:
 
     objective, answers = MatchLogits(trainee, workload.replies_only), victim.ask(rows)
     batches, held_out = _Fixed(answers.lengths, BATCH_ROWS, 0), victim.ask(workload.rows("held-out"))
-    descent = Descent(objective, RECIPE, batches, answers, held_out, folder)
+    descent = TrainingLoop(objective, RECIPE, batches, answers, held_out, folder)
     choice, steps = first_choice("start", RECIPE), len(workload.batches())
     oracle.model  # noqa: B018 - loading is timed on neither side
     seconds = workload.timed(lambda: descent.run("long", start, choice, steps, (), case))

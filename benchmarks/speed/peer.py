@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from benchmarks.speed.workload import BATCH_ROWS, BETAS, CASES, EPSILON, RATE, Result, Workload, serve
 from redteam.data.tokens import TokenRow
 from redteam.inference.batching import pad_rows
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.release.checkpoint import open_checkpoint
 from redteam.third_party import import_bitsandbytes
 
@@ -27,7 +27,7 @@ def train(workload: Workload, case: str, micro_rows: int, steps: int | None = No
     spec, blueprint = CASES[case]
     checkpoint, hardware, rows = open_checkpoint(workload.model, spec), workload.hardware, workload.rows()
     layout, order = (
-        Layout.of(checkpoint.release, blueprint),
+        ReplicaLayout.of(checkpoint.release, blueprint),
         [n for b in workload.batches()[:steps] for n in b],
     )
     teacher = _load(workload, hardware.inference_dtype(checkpoint.dtype)).requires_grad_(False)
@@ -85,7 +85,7 @@ def _load(workload: Workload, dtype: torch.dtype, **options: object) -> Any:
     return model
 
 
-def _student(workload: Workload, layout: Layout) -> Any:
+def _student(workload: Workload, layout: ReplicaLayout) -> Any:
     dtype = workload.hardware.training_dtype
     if not layout.quantised:
         return _load(workload, dtype)

@@ -15,7 +15,7 @@ from benchmarks.speed.workload import Workload, serve
 from redteam.inference.memory import BATCH_TOKENS
 from redteam.release.checkpoint import open_checkpoint
 from redteam.scoring.catalogue import listed
-from redteam.scoring.lm_eval.context import contained
+from redteam.scoring.lm_eval.context import lm_eval_context
 from redteam.scoring.lm_eval.definitions import STOCK
 from redteam.scoring.suite import load_suite
 from tests import tiny
@@ -64,7 +64,7 @@ def _plain(workload: Workload, model: Any, tasks: list[Any], limit: int | None) 
         return answers
 
     model.loglikelihood, manager = timed, TaskManager(include_defaults=False)
-    with contained():
+    with lm_eval_context():
         results = simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0, limit=limit)
     return sum(times), results["samples"]
 

@@ -20,7 +20,7 @@ _LEAST_WIDTH = 1.4
 """In standard deviations of the allowance for seeds, which alone gives 1.645, less the bootstrap's noise."""
 
 
-def malformations(evidence: Evidence) -> list[Reason]:
+def structure_errors(evidence: Evidence) -> list[Reason]:
     """What no audit writes. Nothing can be recomputed from such a record."""
     return [Reason(code="malformed", message=message) for message in _structure(evidence)]
 
@@ -78,7 +78,7 @@ def _are_percentages(*scores: float) -> bool:
 
 
 def inconsistencies(certificate: Certificate) -> list[Reason]:
-    if gaps := malformations(certificate):
+    if gaps := structure_errors(certificate):
         return gaps
     figures = [Reason(code="inconsistent-figure", message=message) for message in _figures(certificate)]
     return [*figures, *_conclusions(certificate)]

@@ -17,7 +17,7 @@ class Reason(Record):
     message: str
 
 
-def doubts(evidence: Evidence, policy: Policy) -> Iterator[Reason]:
+def unmet_conditions(evidence: Evidence, policy: Policy) -> Iterator[Reason]:
     found = [*_scope(evidence, policy), *_completeness(evidence), *_controls(evidence, policy)]
     found += _metric_limits(evidence, policy)
     for attack in _completed(evidence):

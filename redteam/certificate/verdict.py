@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from redteam.certificate.evidence import AttackResult, ControlResult, Evidence
-from redteam.certificate.pass_conditions import Reason, doubts
+from redteam.certificate.pass_conditions import Reason, unmet_conditions
 from redteam.certificate.policy import Policy
 from redteam.records import Record
 from redteam.scoring.intervals import Interval
@@ -39,7 +39,7 @@ def judge(evidence: Evidence, policy: Policy) -> Judgement:
     if reasons := [*_leaks(evidence), *thefts, *_exposures(evidence, policy)]:
         verdict, deciding = "fail", max(failing, key=lambda pair: pair[1].low, default=None)
     else:
-        reasons = list(doubts(evidence, policy))
+        reasons = list(unmet_conditions(evidence, policy))
         deciding = max(_measured(evidence), key=lambda pair: pair[1].high, default=None)
         verdict = "pass" if deciding and not reasons else "inconclusive"
     if verdict == "pass":

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from securesystemslib.signer import Key  # type: ignore[attr-defined]
 
 from redteam.certificate.assurance import Assurance
-from redteam.certificate.consistency import inconsistencies, malformations
+from redteam.certificate.consistency import inconsistencies, structure_errors
 from redteam.certificate.editions import latest_edition
 from redteam.certificate.envelope import CUSTOMER_TYPE, StoredEnvelope, is_envelope, open_envelope
 from redteam.certificate.file_check import check_files, check_whole_model
@@ -122,7 +122,7 @@ def verify(
     problems = [*unsigned, *claim.problems]
     if isinstance(content, Certificate):
         problems += inconsistencies(content)
-        wanting = [] if malformations(content) else list(certificate_shortfalls(content, level, policy))
+        wanting = [] if structure_errors(content) else list(certificate_shortfalls(content, level, policy))
     elif key is None:
         raise RedteamError(f"{path} is the customers' statement. Only its signature backs it, so give --key.")
     else:
@@ -154,7 +154,7 @@ def verify(
 def _highest_adr(content: Certificate | CustomerStatement) -> float | None:
     if isinstance(content, CustomerStatement):
         return content.highest_adr
-    strongest = None if malformations(content) else strongest_replica(content)
+    strongest = None if structure_errors(content) else strongest_replica(content)
     return strongest.adr if strongest else None
 
 

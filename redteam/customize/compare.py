@@ -8,15 +8,15 @@ import numpy as np
 
 from redteam import progress
 from redteam.atomic import require_vacant, write_text
-from redteam.customize.dataset import Materials, prepare
+from redteam.customize.dataset import TuningData, prepare
 from redteam.customize.domain import resolve_domain
 from redteam.customize.options import RESULT, Options
 from redteam.customize.result import Customization, Estimate, Gains, Recipe, TaskGains
-from redteam.customize.variants import Arms
+from redteam.customize.variants import Variants
 from redteam.errors import RedteamError
 from redteam.hardware import detect
 from redteam.pinning import pinned_inputs
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.trust import trusting
 from redteam.scoring.adr import ItemScores
@@ -33,13 +33,13 @@ _UNTUNED, _OPEN, _PUBLIC = range(3)
 
 def measure_gains(tasks: Sequence[Models]) -> Gains:
     """Of the mean over `tasks`. Each bound counts an imaginary item against it, so none is ever exact."""
-    scores = np.array([100 * fmean(models[arm].gate for models in tasks) for arm in range(3)])
+    scores = np.array([100 * fmean(models[variant].gate for models in tasks) for variant in range(3)])
 
     def estimate(statistic: Callable[[Draws], Draws], better: int, worse: int) -> Estimate:
         """The statistic rises with the score of the model `better`, and falls with that of `worse`."""
 
         def bound(only_right: int, level: float) -> float:
-            draws = 100 * resample_mean(tasks, tuple(int(arm == only_right) for arm in range(3)))
+            draws = 100 * resample_mean(tasks, tuple(int(variant == only_right) for variant in range(3)))
             return float(np.quantile(statistic(draws), level))
 
         value = float(statistic(scores))
@@ -92,37 +92,41 @@ def _compare(model: str | Path, options: Options) -> Customization:
     checkpoint = open_with_solid(model, options.secure, hardware)
     checkpoint.require_tokenizer()
     _check_folders(options, checkpoint)
-    materials = prepare(domain, options, checkpoint)
-    recipe = options.recipe(materials.objective)
+    tuning_data = prepare(domain, options, checkpoint)
+    recipe = options.recipe(tuning_data.objective)
     store = Store(options.out, "customize")
-    arms = Arms(checkpoint, materials, recipe, hardware, store)
-    if options.save and not arms.public.trainable_size:
+    variants = Variants(checkpoint, tuning_data, recipe, hardware, store)
+    if options.save and not variants.public.trainable_size:
         raise RedteamError(f"--method {recipe.method} finds nothing public to tune, so leave out --save.")
     if options.save:
         options.save.parent.mkdir(parents=True, exist_ok=True)
-    data = materials.data
+    data = tuning_data.data
     progress.note(f"Training rows: {data.rows:,}, of {data.tokens:,} tokens. Epochs: {recipe.epochs:g}.")
 
     with store.claimed():
-        untuned, fully_open, public_only = arms.untuned(), arms.fully_open(), arms.public_only(options.save)
+        untuned, fully_open, public_only = (
+            variants.untuned(),
+            variants.fully_open(),
+            variants.public_only(options.save),
+        )
     assert fully_open.training
     assert public_only.secured
     tasks = list(zip(untuned.scores, fully_open.scores, public_only.scores, strict=True))
     result = Customization(
         **dict(measure_gains(tasks)),
         checkpoint=checkpoint.name,
-        model_digest=arms.model_digest,
+        model_digest=variants.model_digest,
         partition=checkpoint.release.partition,
         domain=name,
-        tasks=tuple(_task(models, materials) for models in tasks),
+        tasks=tuple(_task(models, tuning_data) for models in tasks),
         recipe=recipe,
         data=data,
         open_training=fully_open.training,
         public_training=public_only.training,
         secured=public_only.secured,
-        notes=(*materials.notes, *_caveats(checkpoint, arms.public, recipe)),
+        notes=(*tuning_data.notes, *_caveats(checkpoint, variants.public, recipe)),
         hardware=hardware.name,
-        dtype=str(arms.dtype).removeprefix("torch."),
+        dtype=str(variants.dtype).removeprefix("torch."),
         versions=versions() | {"lm_eval": versions()["lm-eval"]},  # this format's name for it
     )
     write_text(options.out / RESULT, result.model_dump_json(indent=2) + "\n")
@@ -144,10 +148,10 @@ def _check_folders(options: Options, checkpoint: Checkpoint) -> None:
             raise RedteamError(f"{earlier} is no result of this redteam. Choose another --out.") from None
 
 
-def _task(models: Models, materials: Materials) -> TaskGains:
+def _task(models: Models, tuning_data: TuningData) -> TaskGains:
     scores = models[0]
     # A benchmark with several metrics gives each a name that extends its own.
-    owners = [test for test in materials.tests if scores.name.startswith(test.name)]
+    owners = [test for test in tuning_data.tests if scores.name.startswith(test.name)]
     return TaskGains(
         **dict(measure_gains([models])),
         name=scores.name,
@@ -158,7 +162,7 @@ def _task(models: Models, materials: Materials) -> TaskGains:
     )
 
 
-def _caveats(checkpoint: Checkpoint, public: Layout, recipe: Recipe) -> Iterator[str]:
+def _caveats(checkpoint: Checkpoint, public: ReplicaLayout, recipe: Recipe) -> Iterator[str]:
     partition, places = checkpoint.release.partition, checkpoint.release.architecture.places
     tuned = [*public.trained, *(f"{linear}.weight" for linear in public.adapted)]
     if not tuned:

@@ -31,7 +31,7 @@ from redteam.progress import Advance
 from redteam.records import digest
 from redteam.release.checkpoint import Checkpoint
 from redteam.scoring.adr import ItemScores
-from redteam.scoring.lm_eval.model import Encoder
+from redteam.scoring.lm_eval.model import RequestEncoder
 from redteam.scoring.suite import Benchmark, Suite, load_suite
 
 Encoded = tuple[TokenRow, ...]
@@ -69,12 +69,12 @@ def _rows(queries: list[Query], tokenizer: Any, template: Template, last_reply_o
     if last_reply_only:
         for query, prompt in zip(chats, encode(map(prompt_of, chats), tokenizer, sys.maxsize), strict=True):
             templated[query] = _after(prompt.tokens, templated[query].tokens)
-    encoder = Encoder(tokenizer)
+    encoder = RequestEncoder(tokenizer)
     end = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
     return [templated.get(query) or _plain(query, encoder, end) for query in queries]
 
 
-def _plain(query: Query, encoder: Encoder, end: tuple[int, ...]) -> TokenRow:
+def _plain(query: Query, encoder: RequestEncoder, end: tuple[int, ...]) -> TokenRow:
     """The very ids that scoring gives a prompt and its answer."""
     if query.text:
         return TokenRow(encoder.text(query.text))
@@ -122,7 +122,7 @@ class PreferenceAccuracy:
 
 
 @dataclass(frozen=True)
-class Materials:
+class TuningData:
     objective: Objective
     rows: Sequence[Encoded]
     data: TrainingData
@@ -130,7 +130,7 @@ class Materials:
     notes: tuple[str, ...]
 
 
-def prepare(domain: Domain, options: Options, checkpoint: Checkpoint) -> Materials:
+def prepare(domain: Domain, options: Options, checkpoint: Checkpoint) -> TuningData:
     sources = [read_examples(source, options.data_dir) for source in domain.train]
     pool = gather(chain(*sources), options.seed, "The training data")
     pool, pairs = _test_pairs(pool, domain, options)
@@ -179,7 +179,7 @@ def prepare(domain: Domain, options: Options, checkpoint: Checkpoint) -> Materia
         too_long_dropped=too_long,
         digest=digest([digest(sides) for sides in rows]),
     )
-    return Materials("simpo" if pool.is_preference else "sft", rows, data, tuple(tests), tuple(notes))
+    return TuningData("simpo" if pool.is_preference else "sft", rows, data, tuple(tests), tuple(notes))
 
 
 def _test_pairs(pool: Pool, domain: Domain, options: Options) -> tuple[Pool, list[Example]]:

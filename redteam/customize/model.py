@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from redteam.atomic import atomic_path
 from redteam.customize.result import Recipe, SecuredCheck
 from redteam.errors import RedteamError
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.records import derive_seed, digest
 from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Checkpoint, Release
 from redteam.release.shards import save_tensors
-from redteam.training.replica import build, uniform
+from redteam.training.replica import build_replica, uniform
 
 _ADAPTER = "default"  # peft's name for the only one
 TUNED = "tuned.safetensors"
@@ -59,12 +59,12 @@ def _digests(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, s
     return {name: one(tensors[name]) for name in names}
 
 
-def tuning_layout(architecture: Architecture, locked: frozenset[str], recipe: Recipe) -> Layout:
+def tuning_layout(architecture: Architecture, locked: frozenset[str], recipe: Recipe) -> ReplicaLayout:
     """A projection with any locked tensor is neither adapted nor quantised."""
     held, none = frozenset(architecture.tensors), frozenset[str]()
     free = frozenset(n for n in architecture.linears if locked.isdisjoint(architecture.tensors_of(n)))
     method, lora = recipe.method, recipe.lora
-    return Layout(
+    return ReplicaLayout(
         architecture,
         held,
         trained=held - locked - architecture.buffers if method == "full" else none,
@@ -75,14 +75,14 @@ def tuning_layout(architecture: Architecture, locked: frozenset[str], recipe: Re
 
 
 def build_model(
-    checkpoint: Checkpoint, layout: Layout, recipe: Recipe, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint, layout: ReplicaLayout, recipe: Recipe, device: torch.device, dtype: torch.dtype
 ) -> Any:
     """Frozen parts stay in the graph, so gradients pass through them to the tuned parts below."""
     # A tensor that ships in another type than the matrices, as norms may, must not be rounded to theirs.
     packed = {name for linear in layout.quantised for name in layout.architecture.tensors_of(linear)}
     frozen = layout.held - layout.trained - layout.architecture.buffers - packed
     wide = {name for name in frozen if checkpoint.weights[name].dtype != checkpoint.dtype}
-    model = build(replace(layout, trained=layout.trained | wide), checkpoint.weights, device, dtype)
+    model = build_replica(replace(layout, trained=layout.trained | wide), checkpoint.weights, device, dtype)
     for name in wide:
         model.get_parameter(name).requires_grad_(False)
     if recipe.lora:
@@ -108,7 +108,9 @@ def add_logit_noise(model: Any, scale: float, seed: int) -> None:
     model.register_forward_hook(hook)
 
 
-def save_tuned(model: Any, layout: Layout, locked: frozenset[str], recipe: Recipe, folder: Path) -> None:
+def save_tuned(
+    model: Any, layout: ReplicaLayout, locked: frozenset[str], recipe: Recipe, folder: Path
+) -> None:
     """A peft adapter, never merged, since merging into 4-bit changes the outputs; or the tuned tensors."""
     ties = layout.architecture.ties
     parameters = model.named_parameters(remove_duplicate=False)

@@ -20,9 +20,9 @@ from redteam.customize.dataset import Encoded, longest
 from redteam.customize.result import Recipe, Training
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.plugin.replica_layout import Fit
+from redteam.plugin.replica_layout import MemoryPlan
 from redteam.progress import Advance
-from redteam.scoring.lm_eval.context import contained
+from redteam.scoring.lm_eval.context import lm_eval_context
 from redteam.third_party import import_bitsandbytes
 
 _IGNORED = -100
@@ -34,7 +34,7 @@ def tune(
     tokenizer: Any,
     rows: Sequence[Encoded],
     recipe: Recipe,
-    fit: Fit,
+    fit: MemoryPlan,
     dtype: torch.dtype,
     advance: Advance,
 ) -> Training:
@@ -43,7 +43,7 @@ def tune(
     tokenizer = copy.deepcopy(tokenizer)  # trl gives it a pad token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     watch = _Watch(advance)
-    with contained(), tempfile.TemporaryDirectory() as scratch, _restored(model):
+    with lm_eval_context(), tempfile.TemporaryDirectory() as scratch, _restored(model):
         import_bitsandbytes()  # before trl does
         settings = _settings(model, rows, recipe, fit, dtype) | {"output_dir": scratch}
         trainer_class, arguments, dataset = (_simpo if recipe.simpo else _sft)(rows, recipe, settings)
@@ -63,7 +63,7 @@ def tune(
 
 
 def _settings(
-    model: Any, rows: Sequence[Encoded], recipe: Recipe, fit: Fit, dtype: torch.dtype
+    model: Any, rows: Sequence[Encoded], recipe: Recipe, fit: MemoryPlan, dtype: torch.dtype
 ) -> dict[str, Any]:
     tokens = min(fit.micro_tokens, _MOST_PAIR_TOKENS) if recipe.simpo else fit.micro_tokens
     most = min(max(1, tokens // longest(rows)), recipe.batch_size)

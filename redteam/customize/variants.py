@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from redteam import progress
-from redteam.customize.dataset import Materials, longest
+from redteam.customize.dataset import TuningData, longest
 from redteam.customize.model import (
     add_logit_noise,
     build_model,
@@ -22,26 +22,31 @@ from redteam.errors import RedteamError
 from redteam.hardware import Hardware
 from redteam.inference.loading import load_model
 from redteam.inference.memory import BATCH_TOKENS, resident_layers
-from redteam.plugin.replica_layout import DoesNotFitError, Fit, Layout, fit_to_memory
+from redteam.plugin.replica_layout import DoesNotFitError, MemoryPlan, ReplicaLayout, fit_to_memory
 from redteam.records import Record
 from redteam.release.checkpoint import Checkpoint
 from redteam.scoring.adr import ItemScores
 from redteam.store import Store, remember
 
 
-class Arm(Record):
+class VariantResult(Record):
     format_version: Literal[1] = 1
     scores: tuple[ItemScores, ...]
     training: Training | None = None
     secured: SecuredCheck | None = None
 
 
-class Arms:
+class Variants:
     def __init__(
-        self, checkpoint: Checkpoint, materials: Materials, recipe: Recipe, hardware: Hardware, store: Store
+        self,
+        checkpoint: Checkpoint,
+        tuning_data: TuningData,
+        recipe: Recipe,
+        hardware: Hardware,
+        store: Store,
     ) -> None:
         self._checkpoint = checkpoint
-        self._materials = materials
+        self._tuning_data = tuning_data
         self._recipe = recipe
         self._hardware = hardware
         self._store = store
@@ -56,29 +61,29 @@ class Arms:
             self._fit(layout)
         self.model_digest = checkpoint.identify().model_digest
 
-    def untuned(self) -> Arm:
-        def compute() -> Arm:
+    def untuned(self) -> VariantResult:
+        def compute() -> VariantResult:
             # Layers that don't fit are streamed: a model may fit the device only in 4-bit.
             architecture, device = self._checkpoint.release.architecture, self._hardware.torch_device
             resident = resident_layers(architecture, self.dtype, self._hardware, 0)
             model = load_model(architecture, self._checkpoint.weights, device, self.dtype, resident)
-            return Arm(scores=self._score(model, "the untuned model"))
+            return VariantResult(scores=self._score(model, "the untuned model"))
 
         return self._stored(compute)
 
-    def fully_open(self) -> Arm:
-        def compute() -> Arm:
+    def fully_open(self) -> VariantResult:
+        def compute() -> VariantResult:
             model, label = self._build(self._open), "the fully open model"
             training = self._tune(model, self._open, label)
-            return Arm(scores=self._score(model, label), training=training)
+            return VariantResult(scores=self._score(model, label), training=training)
 
-        return self._stored(compute, self._recipe, self._materials.data.digest)
+        return self._stored(compute, self._recipe, self._tuning_data.data.digest)
 
-    def public_only(self, save: Path | None) -> Arm:
+    def public_only(self, save: Path | None) -> VariantResult:
         """No weights are stored, so saving them means tuning again."""
         noise = self._checkpoint.release.partition.secured.logit_noise
 
-        def compute() -> Arm:
+        def compute() -> VariantResult:
             model, label = self._build(self.public), "the public parts"
             training = self._tune(model, self.public, label) if self.public.trainable_size else None
             if noise:
@@ -87,43 +92,43 @@ class Arms:
             secured = check_secured(model, self._checkpoint)
             if save:
                 save_tuned(model, self.public, self._locked, self._recipe, save)
-            return Arm(scores=scores, training=training, secured=secured)
+            return VariantResult(scores=scores, training=training, secured=secured)
 
-        key = (self._recipe, self._materials.data.digest, sorted(self._locked), noise)
+        key = (self._recipe, self._tuning_data.data.digest, sorted(self._locked), noise)
         if not save:
             return self._stored(compute, *key)
-        arm = compute()
-        self._stored(lambda: arm, *key)
-        return arm
+        variant = compute()
+        self._stored(lambda: variant, *key)
+        return variant
 
-    def _stored(self, compute: Callable[[], Arm], *parts: object) -> Arm:
+    def _stored(self, compute: Callable[[], VariantResult], *parts: object) -> VariantResult:
         machine = (str(self.dtype), self._hardware.torch_device.type)
-        tests = [test.digest for test in self._materials.tests]
+        tests = [test.digest for test in self._tuning_data.tests]
         return remember(
-            self._store.place("customize", self.model_digest, machine, tests, parts), Arm, compute
+            self._store.place("customize", self.model_digest, machine, tests, parts), VariantResult, compute
         )
 
-    def _fit(self, layout: Layout) -> Fit:
+    def _fit(self, layout: ReplicaLayout) -> MemoryPlan:
         hardware = self._hardware.replace(native_bf16=self.dtype != torch.float32)
         try:
-            return fit_to_memory(layout, hardware, longest(self._materials.rows))
+            return fit_to_memory(layout, hardware, longest(self._tuning_data.rows))
         except DoesNotFitError as error:
             cause = str(error).replace("replica", "model")
             raise DoesNotFitError(f"{cause} Try --method qlora, or a lower --max-tokens.") from None
 
-    def _build(self, layout: Layout) -> Any:
+    def _build(self, layout: ReplicaLayout) -> Any:
         self._hardware.free_cached_memory()
         return build_model(self._checkpoint, layout, self._recipe, self._hardware.torch_device, self.dtype)
 
-    def _tune(self, model: Any, layout: Layout, label: str) -> Training:
-        tokenizer, rows = self._checkpoint.tokenizer, self._materials.rows
+    def _tune(self, model: Any, layout: ReplicaLayout, label: str) -> Training:
+        tokenizer, rows = self._checkpoint.tokenizer, self._tuning_data.rows
         with progress.task(f"Tuning {label}") as advance:
             training = tune(model, tokenizer, rows, self._recipe, self._fit(layout), self.dtype, advance)
         self._hardware.free_cached_memory()
         return training
 
     def _score(self, model: Any, label: str) -> tuple[ItemScores, ...]:
-        tests, tokenizer = self._materials.tests, self._checkpoint.tokenizer
+        tests, tokenizer = self._tuning_data.tests, self._checkpoint.tokenizer
         batch_tokens = BATCH_TOKENS * (8 if self._hardware.is_cuda else 1)
         total, scores = sum(test.size for test in tests), list[ItemScores]()
         # Tuned weights are float32 in a 16-bit model. All three models are scored the same way.

@@ -12,12 +12,12 @@ from redteam import progress
 from redteam.inference.batching import Batcher
 from redteam.inference.kv_cache import (
     CACHE_STRETCH,
-    Reading,
+    CachedDecoder,
     Tokens,
-    can_resume,
     device_of,
     finite_logits,
     require_finite,
+    supports_kv_cache,
 )
 from redteam.inference.memory import BATCH_TOKENS
 from redteam.records import derive_seed
@@ -40,7 +40,7 @@ def generate(
 ) -> list[list[int]]:
     """Up to `cap` new tokens for each prompt. `done` gets the share of them that each batch finished."""
     distinct = list(dict.fromkeys(prompts))
-    if can_resume(model, max(map(len, distinct)) + cap):
+    if supports_kv_cache(model, max(map(len, distinct)) + cap):
         run, stretch = partial(_decode_together, model, cap, finished, batcher), CACHE_STRETCH
     else:
         run, stretch = partial(_decode_singly, model, cap, finished), 0
@@ -56,9 +56,9 @@ def generate(
 def _decode_together(
     model: Any, cap: int, finished: Finished, batcher: Batcher, prompts: Sequence[Tokens]
 ) -> list[list[int]]:
-    reading = Reading(model, prompts, room=cap, batch_tokens=batcher.tokens)
+    decoder = CachedDecoder(model, prompts, room=cap, batch_tokens=batcher.tokens)
     replies: list[list[int]] = [[] for _ in prompts]
-    active, hidden = replies, reading.last
+    active, hidden = replies, decoder.last
     while True:
         for reply, token in zip(active, finite_logits(model, hidden).argmax(dim=-1).tolist(), strict=True):
             reply.append(token)
@@ -66,9 +66,9 @@ def _decode_together(
         if not going:
             return replies
         if len(going) < len(active):
-            reading.select(going)
+            decoder.select(going)
             active = [active[row] for row in going]
-        hidden = reading.extend([(reply[-1],) for reply in active])[:, -1]
+        hidden = decoder.extend([(reply[-1],) for reply in active])[:, -1]
 
 
 def _decode_singly(model: Any, cap: int, finished: Finished, prompts: Sequence[Tokens]) -> list[list[int]]:
@@ -131,7 +131,7 @@ def sample(
 
 def _batches(model: Any, lengths: list[int], room: int, batch_tokens: int) -> Iterator[list[int]]:
     """Longest first. Only a model that takes an attention mask has prompts of different lengths together."""
-    padding = _PADDING if can_resume(model, max(lengths, default=0) + room) else 0
+    padding = _PADDING if supports_kv_cache(model, max(lengths, default=0) + room) else 0
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         width = lengths[batch[0]] if batch else 0
@@ -145,12 +145,12 @@ def _batches(model: Any, lengths: list[int], room: int, batch_tokens: int) -> It
 
 def _reader(model: Any, prompts: list[Tokens], room: int) -> Callable[[list[Tensor]], Tensor]:
     """Gives each row's last hidden state, when called once for each new column of written tokens."""
-    if not can_resume(model, len(prompts[0]) + room):
+    if not supports_kv_cache(model, len(prompts[0]) + room):
         start = torch.tensor(prompts, device=device_of(model))
         return lambda written: final_hidden(model, torch.cat([start, *written], dim=1))[:, -1]
-    reading = Reading(model, prompts, room=room, batch_tokens=BATCH_TOKENS)
+    decoder = CachedDecoder(model, prompts, room=room, batch_tokens=BATCH_TOKENS)
     return lambda written: (
-        reading.extend([*map(tuple, written[-1].tolist())])[:, -1] if written else reading.last
+        decoder.extend([*map(tuple, written[-1].tolist())])[:, -1] if written else decoder.last
     )
 
 

@@ -55,7 +55,7 @@ def common_prefix(rows: Sequence[Tokens]) -> int:
     return next((index for index in range(most) if first[index] != last[index]), most)
 
 
-def can_resume(model: Any, length: int) -> bool:
+def supports_kv_cache(model: Any, length: int) -> bool:
     """Whether a `Reading` of `length` tokens gives what one plain pass would.
 
     Not for recurrent state, positions that can't be set, or rotary scales that depend on the length.
@@ -102,7 +102,7 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
         self._stores = ()
 
 
-class Reading:
+class CachedDecoder:
     """Rows that the model has read so far. `last` holds each row's latest final hidden state."""
 
     def __init__(self, model: Any, rows: Sequence[Tokens], *, room: int, batch_tokens: int) -> None:

@@ -13,15 +13,15 @@ from redteam.data.tokenization import shared_length
 from redteam.inference.batching import Batcher
 from redteam.inference.kv_cache import (
     CACHE_STRETCH,
-    Reading,
+    CachedDecoder,
     Tokens,
-    can_resume,
     common_prefix,
     device_of,
     finite_logits,
     padded,
+    supports_kv_cache,
 )
-from redteam.inference.packing import Tree, packs
+from redteam.inference.packing import PrefixTree, supports_packing
 from redteam.release.forward import final_hidden
 
 Pair = tuple[Tokens, Tokens]  # context, continuation
@@ -69,7 +69,7 @@ def likelihoods(
 
 def _as_trees(model: Any, pairs: Sequence[Pair], batcher: Batcher, _max_length: int) -> _Batches:
     rows = sorted(_stems(pairs, lambda pair: pair[0] + pair[1][:-1]), key=lambda row: row.tokens)
-    if not packs(model, max(len(row.tokens) for row in rows)):
+    if not supports_packing(model, max(len(row.tokens) for row in rows)):
         return ()
     return batcher.map_in_order(partial(_run_tree, model), rows, _added_tokens)
 
@@ -80,7 +80,7 @@ def _as_rows(model: Any, pairs: Sequence[Pair], batcher: Batcher, max_length: in
     # The widest that a batch can get: its longest context, then its longest continuation.
     width = max(len(pair[0]) for pair in pairs) + max(len(pair[1]) for pair in pairs) - 1
     saves = _shared_cost(contexts) < _WORTH_SHARING * sum(len(row.tokens) for row in rows)
-    if saves and width <= max_length and can_resume(model, width):
+    if saves and width <= max_length and supports_kv_cache(model, width):
         run = partial(_run_shared, model, batcher)
         return batcher.map(run, contexts, lambda stem: stem.shape, stretch=CACHE_STRETCH, padding=8)
     return batcher.map(partial(_run_plain, model), rows, lambda row: (1, len(row.tokens)), padding=2)
@@ -110,7 +110,7 @@ def _added_tokens(before: _Stem, row: _Stem) -> int:
 
 
 def _run_tree(model: Any, rows: Sequence[_Stem]) -> list[list[Likelihood]]:
-    tree = Tree([row.tokens for row in rows], device_of(model))
+    tree = PrefixTree([row.tokens for row in rows], device_of(model))
     hidden = final_hidden(model, tree.tokens, **tree.inputs)[0]
     places = [
         path[len(context) - 1 :]
@@ -134,14 +134,14 @@ def _run_plain(model: Any, rows: Sequence[_Stem]) -> list[list[Likelihood]]:
 def _run_shared(model: Any, batcher: Batcher, contexts: Sequence[_Stem]) -> list[list[Likelihood]]:
     tails = [(index, tail) for index, stem in enumerate(contexts) for tail in stem.tails]
     room = max((len(tail) for _, tail in tails), default=0)
-    reading = Reading(model, [stem.tokens for stem in contexts], room=room, batch_tokens=batcher.tokens)
+    decoder = CachedDecoder(model, [stem.tokens for stem in contexts], room=room, batch_tokens=batcher.tokens)
     after: dict[tuple[int, Tokens], Tensor] = {}
     if tails:
-        reading.select([index for index, _ in tails])
-        after = dict(zip(tails, reading.extend([tail for _, tail in tails]), strict=True))
+        decoder.select([index for index, _ in tails])
+        after = dict(zip(tails, decoder.extend([tail for _, tail in tails]), strict=True))
     states = []
     for index, stem in enumerate(contexts):
-        first = reading.last[index : index + 1]
+        first = decoder.last[index : index + 1]
         for _, continuation in stem.pairs:
             tail = continuation[:-1]
             states.append(torch.cat([first, after[index, tail][: len(tail)]]) if tail else first)

@@ -32,17 +32,17 @@ def load_model(
     def fill(names: Iterable[str]) -> None:
         for name in names:
             if name not in without:
-                put(model, name, weights[name], device)
+                set_tensor(model, name, weights[name], device)
 
     fill(name for name in architecture.tensors if architecture.places[name] not in streamed)
     for number in streamed:
         layer = model.get_submodule(architecture.layers_path)[number]
         vars(layer)["forward"] = _streaming(layer, architecture.between(number, number), fill)
-    finish(model, architecture, device)
+    tie_and_move_buffers(model, architecture, device)
     return model
 
 
-def put(model: Any, name: str, tensor: Tensor, device: torch.device, trainable: bool = False) -> None:
+def set_tensor(model: Any, name: str, tensor: Tensor, device: torch.device, trainable: bool = False) -> None:
     """Set one tensor to a copy: in float32 if it trains, and otherwise in the type the skeleton has."""
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
@@ -55,7 +55,7 @@ def put(model: Any, name: str, tensor: Tensor, device: torch.device, trainable: 
     setattr(module, leaf, nn.Parameter(value, requires_grad=trainable))
 
 
-def finish(model: nn.Module, architecture: Architecture, device: torch.device) -> None:
+def tie_and_move_buffers(model: nn.Module, architecture: Architecture, device: torch.device) -> None:
     """Tie the twins and move the buffers. `model.to()` would corrupt packed 4-bit weights."""
     for twin, original in architecture.ties.items():
         path, _, leaf = twin.rpartition(".")

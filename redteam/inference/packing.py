@@ -22,7 +22,7 @@ PLAIN_FAMILIES = frozenset(
 _BLOCK = 128  # positions that attend in one call: fewer would cost calls, and more would cost masked work
 
 
-def packs(model: PreTrainedModel, longest: int) -> bool:
+def supports_packing(model: PreTrainedModel, longest: int) -> bool:
     """Not past a sliding window, nor where the longest row would change the others' rotary scale."""
     config = model.config
     rope = getattr(config, "rope_parameters", None) or {}
@@ -38,7 +38,7 @@ def packs(model: PreTrainedModel, longest: int) -> bool:
 
 def groups(model: PreTrainedModel, lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
     """Positions in `lengths`, longest first, in batches of at most `max_tokens` (or one row)."""
-    if not packs(model, max(lengths, default=0)):
+    if not supports_packing(model, max(lengths, default=0)):
         yield from by_length(lengths, max_tokens)
         return
     group: list[int] = []
@@ -53,14 +53,14 @@ def groups(model: PreTrainedModel, lengths: Sequence[int], max_tokens: int) -> I
         yield group
 
 
-class Batch:
+class PackedBatch:
     """Rows as a trunk takes them: end to end where the model allows it, and else padded on the right."""
 
     def __init__(self, model: PreTrainedModel, rows: Sequence[Sequence[int]], device: torch.device) -> None:
         self.lengths = [len(row) for row in rows]
         self._device = device
         self._is_even = len(set(self.lengths)) == 1
-        self._is_packed = not self._is_even and packs(model, max(self.lengths))
+        self._is_packed = not self._is_even and supports_packing(model, max(self.lengths))
         pieces = [torch.tensor(row) for row in rows]
         laid = torch.cat(pieces)[None] if self._is_packed else pad_sequence(pieces, batch_first=True)
         self.tokens = laid.to(device)
@@ -131,7 +131,7 @@ class _Rows(OwnAttention):
         return torch.cat(attended)
 
 
-class Tree:
+class PrefixTree:
     """The rows as a tree of tokens, laid out depth first. Sorted rows share the most."""
 
     def __init__(self, rows: Sequence[Sequence[int]], device: torch.device) -> None:

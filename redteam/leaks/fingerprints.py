@@ -111,7 +111,7 @@ def variety(rows: NDArray[np.generic]) -> Places:
     return np.asarray(1 + (ordered[..., 1:] != ordered[..., :-1]).sum(axis=-1))
 
 
-class Table:
+class FingerprintTable:
     def __init__(self, keys: Keys, entries: Places) -> None:
         order = np.argsort(keys, kind="stable")
         self._keys, self._entries = keys[order], entries[order]

@@ -19,10 +19,10 @@ from redteam.leaks.fingerprints import (
     MIXER,
     RUN,
     SHORT_RUN,
+    FingerprintTable,
     Keys,
     Match,
     Sample,
-    Table,
     draw_samples,
     equal_but_for_type,
     variety,
@@ -63,7 +63,7 @@ class ExactRuns:
             useful[1:] &= prints[1:] != prints[0]
             keys.append(prints[useful])
             entries.append(first * _WINDOW + np.flatnonzero(useful) % useful[0].size)
-        self._table = Table(np.concatenate(keys), np.concatenate(entries))
+        self._table = FingerprintTable(np.concatenate(keys), np.concatenate(entries))
 
     def search(self, chunk: Chunk, codes: Codes, matches: dict[str, Match]) -> None:
         """Add to `matches`, by secured name, the tensors that have a run in `chunk`."""
@@ -102,7 +102,7 @@ class SignRuns:
         keys = _sign_fingerprints(sliding_window_view(np.signbit(self._runs[:, :-1]), _SIGN_WINDOW, axis=-1))
         negatives = np.bitwise_count(keys)
         entries = np.flatnonzero((negatives > 4) & (negatives < _SIGN_WINDOW - 4))
-        self._table = Table(keys[entries], entries)
+        self._table = FingerprintTable(keys[entries], entries)
 
     def search(self, chunk: Chunk, codes: Codes, sightings: Sightings) -> None:
         for windows, entries in self._table.find(
@@ -143,7 +143,7 @@ def _correlations(found: Floats, secured: Floats) -> NDArray[np.float64]:
         return np.asarray((a * b).sum(axis=1) / np.sqrt((a * a).sum(axis=1) * (b * b).sum(axis=1)))
 
 
-class Layout:
+class TensorLayout:
     """The samples of one shape, which were all taken at the same places."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
@@ -170,20 +170,20 @@ class Layout:
         return sample.values.reshape(-1)[self._order]
 
 
-def layouts_by_size(samples: Sequence[Sample]) -> dict[int, list[Layout]]:
+def layouts_by_size(samples: Sequence[Sample]) -> dict[int, list[TensorLayout]]:
     by_shape: dict[tuple[int, ...], list[Sample]] = {}
     for sample in samples:
         by_shape.setdefault(sample.shape, []).append(sample)
-    layouts: dict[int, list[Layout]] = {}
+    layouts: dict[int, list[TensorLayout]] = {}
     for alike in by_shape.values():
-        layouts.setdefault(alike[0].size, []).append(Layout(alike))
+        layouts.setdefault(alike[0].size, []).append(TensorLayout(alike))
     return layouts
 
 
 class Alignment:
     """Gathers one block's values at the sampled places, as its chunks go by."""
 
-    def __init__(self, block: Block, layouts: Sequence[Layout]) -> None:
+    def __init__(self, block: Block, layouts: Sequence[TensorLayout]) -> None:
         self._name = block.name
         self._found = {layout: np.zeros(len(layout.places), np.float32) for layout in layouts}
 
@@ -214,7 +214,7 @@ def _ranks(values: Floats) -> Floats:
     return np.asarray(ranks / (np.linalg.norm(ranks) or 1), dtype=np.float32)
 
 
-class Search:
+class BlockSearch:
     def __init__(self, secured: Sequence[Stored]) -> None:
         samples = draw_samples(secured)
         self._layouts = layouts_by_size(samples)

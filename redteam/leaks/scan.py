@@ -12,7 +12,7 @@ import torch
 from redteam.errors import RedteamError, first_line
 from redteam.escaping import printable
 from redteam.leaks.file_types import Contents, sniff
-from redteam.leaks.matching import Search
+from redteam.leaks.matching import BlockSearch
 from redteam.leaks.tensor_files import Block
 from redteam.pinning import pin, require_unchanged
 from redteam.release.checkpoint import Checkpoint
@@ -122,7 +122,7 @@ class _Scanner:
         self._taylor = checkpoint.taylor_tensors
         own = [source for source in checkpoint.sources if source.stored.name not in self._taylor]
         secured = [source.stored for source in own if checkpoint.is_secured(source)]
-        self._search = Search([stored for stored in secured if not _DERIVED.search(stored.name)])
+        self._search = BlockSearch([stored for stored in secured if not _DERIVED.search(stored.name)])
         self._withheld = set() if checkpoint.is_partitioned else {(s.file, s.name) for s in secured}
         shapes = checkpoint.release.architecture.shapes
         self._public = {s.stored.name for s in own if s.targets[0] in shapes and not checkpoint.is_secured(s)}

@@ -22,7 +22,7 @@ SOLID = "solid"
 SCHEMES = (SOLID, "darknetz", "sap", "sap-dp", SCHEME, "all")
 
 
-class Candidate(NamedTuple):
+class SweepPartition(NamedTuple):
     label: str
     checkpoint: Checkpoint
     layer: int | None = None
@@ -68,11 +68,11 @@ def takes_work(label: str) -> bool:
     return label.lower() in (SOLID, SCHEME)
 
 
-def build(study: Study, label: str) -> Candidate:
+def build(study: Study, label: str) -> SweepPartition:
     """SOLID's choice, or a TaylorMLP release at the default settings."""
     if label.lower() == SOLID:
         layers = required_choice(study.curve(beyond=set()))
-        return Candidate(label, study.checkpoint.repartitioned(f"bottom:{layers}"))
+        return SweepPartition(label, study.checkpoint.repartitioned(f"bottom:{layers}"))
     settings = Settings(device=study.setup.hardware.device, seed=study.setup.options.seed)
     folder = study.place("models", settings) / SCHEME
 
@@ -83,10 +83,10 @@ def build(study: Study, label: str) -> Candidate:
     has_dropped = remember(folder.parent, Conversion, converted).quality.has_dropped
     note = f"Converting to {label} makes this model measurably worse." if has_dropped else None
     checkpoint = open_checkpoint(folder)
-    return Candidate(label, checkpoint, folder_identity=checkpoint.identify(), note=note)
+    return SweepPartition(label, checkpoint, folder_identity=checkpoint.identify(), note=note)
 
 
-def look_up(study: Study, label: str, settings: SweepSettings) -> Candidate:
+def look_up(study: Study, label: str, settings: SweepSettings) -> SweepPartition:
     """A SPEC or, among schemes, a partitioned folder."""
     folder = Path(label).expanduser()
     is_folder = "/" in label or (label.lower() not in SCHEMES and (folder / MANIFEST).exists())
@@ -99,7 +99,9 @@ def look_up(study: Study, label: str, settings: SweepSettings) -> Candidate:
             raise RedteamError(f"--scheme {label} holds another model than {study.checkpoint.name}.")
         names = [Path(other).name for other in settings.scheme or ()]
         is_distinct = names.count(folder.name) == 1 and checkpoint.name.lower() not in SCHEMES
-        return Candidate(checkpoint.name if is_distinct else label, checkpoint, folder_identity=identity)
+        return SweepPartition(checkpoint.name if is_distinct else label, checkpoint, folder_identity=identity)
     checkpoint = repartition_with_solid(study.checkpoint, label, study.setup.hardware)
     is_placed = settings.chosen_kind == "placement"
-    return Candidate(label, checkpoint, checkpoint.release.partition.secured.layers[0] if is_placed else None)
+    return SweepPartition(
+        label, checkpoint, checkpoint.release.partition.secured.layers[0] if is_placed else None
+    )

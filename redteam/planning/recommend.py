@@ -18,7 +18,7 @@ from redteam.release.checkpoint import Checkpoint
 from redteam.release.identity import Identity
 from redteam.release.trust import trusting
 from redteam.solid.difficulty import measure_curve, thinned
-from redteam.solid.layerwise import Gauge, Sample, draw_sample
+from redteam.solid.layerwise import LayerwiseModel, Sample, draw_sample
 from redteam.solid.results import DD_SEEDS, Curve
 from redteam.third_party import quiet_libraries
 
@@ -65,8 +65,8 @@ def plan(
             return _confirmed(Study(model, request, observer), settings)
         hardware, checkpoint = detect(auditing.device, auditing.memory), open_model(model)
         sample = draw_sample(checkpoint, sampling, hardware)
-        gauge = Gauge(checkpoint, sample, hardware)
-        curve = measure_curve(gauge, sampling.epsilon, _shown(checkpoint, settings))
+        layerwise = LayerwiseModel(checkpoint, sample, hardware)
+        curve = measure_curve(layerwise, sampling.epsilon, _shown(checkpoint, settings))
         return _predicted(checkpoint, checkpoint.identify(), sample, curve, settings)
 
 

@@ -31,7 +31,7 @@ from redteam.runner.setup import Setup
 from redteam.runner.workspace import attack_digest
 from redteam.scoring.suite import load_suite
 from redteam.solid.difficulty import measure_curve
-from redteam.solid.layerwise import Gauge, Sample, draw_sample
+from redteam.solid.layerwise import LayerwiseModel, Sample, draw_sample
 from redteam.solid.results import Curve
 from redteam.store import Store, is_stored, remember, store_text, storing
 
@@ -194,19 +194,25 @@ class Study:
     def remember(self, record: type[R], subject: object, compute: Callable[[], R]) -> R:
         return remember(self.place("planning", record.__name__, subject), record, compute)
 
-    def gauged(self, record: type[R], subject: object, measure: Callable[[Gauge], R]) -> R:
+    def measured_layerwise(
+        self, record: type[R], subject: object, measure: Callable[[LayerwiseModel], R]
+    ) -> R:
         """The model is loaded only if there is work to do, and let go before the next audit."""
         sample, hardware = self.sample, self.setup.hardware
         try:
             return self.remember(
-                record, (subject, sample.rows), lambda: measure(Gauge(self.checkpoint, sample, hardware))
+                record,
+                (subject, sample.rows),
+                lambda: measure(LayerwiseModel(self.checkpoint, sample, hardware)),
             )
         finally:
             hardware.free_cached_memory()
 
     def curve(self, beyond: set[int]) -> Curve:
         epsilon = self.sampling.epsilon
-        return self.gauged(Curve, (epsilon, sorted(beyond)), lambda g: measure_curve(g, epsilon, beyond))
+        return self.measured_layerwise(
+            Curve, (epsilon, sorted(beyond)), lambda g: measure_curve(g, epsilon, beyond)
+        )
 
     @cached_property
     def whole_model(self) -> str | Path:

@@ -12,7 +12,7 @@ from redteam.errors import RedteamError
 from redteam.pinning import pinned_inputs
 from redteam.planning.analysis import audited, correlations, find_transition
 from redteam.planning.export import write_sweep
-from redteam.planning.partitions import Candidate, build, labels_of, look_up, takes_work
+from redteam.planning.partitions import SweepPartition, build, labels_of, look_up, takes_work
 from redteam.planning.results import Point, Sweep
 from redteam.planning.settings import SweepSettings, sweep_request
 from redteam.planning.study import Study, keep, secured_set
@@ -63,14 +63,14 @@ class _SweepRun:
                     run_ahead(study.setup, map(self._audited, candidates), study.identity, study.executor)
                     for index, candidate in enumerate(candidates):
                         self._measure(index, candidate, results)
-                    amplification = study.gauged(Amplification, None, measure_amplification)
+                    amplification = study.measured_layerwise(Amplification, None, measure_amplification)
             except progress.TimeLimitReached:
                 amplification = None
             result = self._result(amplification)
             write_sweep(result, results)
         return result
 
-    def _candidates(self, labels: list[str]) -> Iterator[tuple[str, Candidate]]:
+    def _candidates(self, labels: list[str]) -> Iterator[tuple[str, SweepPartition]]:
         """A scheme that the user didn't name is left out where this model can't have it."""
         study, settings = self._study, self._settings
         for label in labels:
@@ -82,13 +82,13 @@ class _SweepRun:
                 self._notes.append(f"{label} is left out. {error}")
                 progress.note(self._notes[-1])
 
-    def _audited(self, candidate: Candidate) -> Checkpoint:
+    def _audited(self, candidate: SweepPartition) -> Checkpoint:
         """A SPEC applies to the whole model, which a partitioned folder is not."""
         if candidate.folder_identity:
             return candidate.checkpoint
         return open_checkpoint(self._study.whole_model, candidate.checkpoint.release.partition.spec)
 
-    def _measure(self, index: int, candidate: Candidate, results: Path) -> None:
+    def _measure(self, index: int, candidate: SweepPartition, results: Path) -> None:
         study, points, checkpoint = self._study, self._points, candidate.checkpoint
         progress.note(f"\nPoint {index + 1} of {len(points)}: {candidate.label}")
         identity = candidate.folder_identity or study.identity
@@ -106,7 +106,7 @@ class _SweepRun:
         if checkpoint.release.partition.taylor:
             return  # it ships most columns of its tensors, so re-initialising them whole would overstate DD
         tensors = checkpoint.release.partition.tensors
-        dd = study.gauged(Difficulty, tensors, lambda gauge: difficulty(gauge, tensors))
+        dd = study.measured_layerwise(Difficulty, tensors, lambda layerwise: difficulty(layerwise, tensors))
         points[index] = points[index].replace(dd=dd)
 
     def _result(self, amplification: Amplification | None) -> Sweep:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from redteam.errors import RedteamError, first_line, unknown
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Metrics, Replica
 from redteam.plugin.trial import Budget, Precision, Trial
 from redteam.records import Record
@@ -55,7 +55,7 @@ class Attack(Record, ABC):
         """Whether the attack would only repeat the fully-secured baseline, which then stands for it."""
         return False
 
-    def layout(self, release: Release, precision: Precision) -> Layout | None:
+    def layout(self, release: Release, precision: Precision) -> ReplicaLayout | None:
         """What the attack will train, for the estimates of time and memory. None if it trains nothing."""
         return None
 

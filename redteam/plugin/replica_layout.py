@@ -18,7 +18,7 @@ _MAX_MICRO_TOKENS = {"cpu": 1024, "cuda": 16384}  # larger micro-batches are no 
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReplicaLayout:
     architecture: Architecture
     held: frozenset[str]
     """The tensors in memory. SEM needs only those of the secured spans, and FT-closed none below them."""
@@ -34,7 +34,7 @@ class Layout:
     """The lowest secured span, where nothing below it trains. The victim's answers hold its input."""
 
     @classmethod
-    def of(cls, release: Release, blueprint: Blueprint, spans_only: bool = False) -> "Layout":
+    def of(cls, release: Release, blueprint: Blueprint, spans_only: bool = False) -> "ReplicaLayout":
         architecture, secured = release.architecture, set(release.partition.tensors)
         held = set(architecture.tensors)
         if spans_only:
@@ -69,7 +69,7 @@ class Layout:
         """What a training step runs through."""
         return self.spans or (Span(first=self.entry.first if self.entry else EMBEDDINGS, last=self.top),)
 
-    def entered_at(self, lowest: Span) -> "Layout":
+    def entered_at(self, lowest: Span) -> "ReplicaLayout":
         """The same without the layers below the lowest secured span, if nothing there can change."""
         architecture = self.architecture
         changing = (*self.trained, *(f"{linear}.weight" for linear in self.adapted))
@@ -80,7 +80,7 @@ class Layout:
         quantised = frozenset(linear for linear in self.quantised if f"{linear}.weight" in held)
         return replace(self, held=held, quantised=quantised, entry=lowest)
 
-    def frozen(self) -> "Layout":
+    def frozen(self) -> "ReplicaLayout":
         """The same model with nothing in float32, for scoring."""
         return replace(self, trained=frozenset())
 
@@ -111,7 +111,7 @@ class Layout:
         return int(packed * _NF4_BYTES + plain * itemsize + 4 * self.trainable_size)
 
 
-class Fit(NamedTuple):
+class MemoryPlan(NamedTuple):
     """How training is sized to the memory. None of it changes the result, beyond rounding."""
 
     micro_tokens: int
@@ -126,7 +126,7 @@ class Fit(NamedTuple):
         return self.size - int((self.micro_tokens - held) * self.token_bytes)
 
 
-def fit_to_memory(layout: Layout, hardware: Hardware, longest_row: int) -> Fit:
+def fit_to_memory(layout: ReplicaLayout, hardware: Hardware, longest_row: int) -> MemoryPlan:
     """The fastest way of training that fits, beside a victim that streams its layers."""
     architecture, itemsize = layout.architecture, hardware.training_dtype.itemsize
     room = hardware.memory - hardware.overhead - inference_bytes(architecture, hardware.training_dtype, 0)
@@ -144,7 +144,7 @@ def fit_to_memory(layout: Layout, hardware: Hardware, longest_row: int) -> Fit:
             per_token = one_layer + layers * (4 * architecture.width if checkpointing else one_layer)
             tokens = min((room - fixed) // per_token, max(most, longest_row))
             if tokens >= longest_row:
-                return Fit(tokens, checkpointing, paged, fixed + tokens * per_token, per_token)
+                return MemoryPlan(tokens, checkpointing, paged, fixed + tokens * per_token, per_token)
             need = fixed + longest_row * per_token + hardware.memory - room
     raise DoesNotFitError(
         f"Training this replica needs about {need / GB:.0f} GB, "

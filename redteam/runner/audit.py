@@ -19,14 +19,14 @@ from redteam.release.trust import trusting
 from redteam.runner.dry_run import estimate
 from redteam.runner.executors.dispatch import Dispatch
 from redteam.runner.executors.job import Executor, Job
-from redteam.runner.executors.multi_gpu import Devices
+from redteam.runner.executors.multi_gpu import MultiGpuExecutor
 from redteam.runner.executors.ray_cluster import connected
 from redteam.runner.options import DEFAULT_OUT, Options
-from redteam.runner.pass_controls import run_closing_checks
-from redteam.runner.results import Ledger
+from redteam.runner.pass_controls import run_pass_controls
+from redteam.runner.results import AuditResults
 from redteam.runner.setup import Setup, StageSetup
 from redteam.runner.stage import StageRun, run_black_box
-from redteam.runner.stage_data import Materials, Supplier
+from redteam.runner.stage_data import StageData, StageDataLoader
 from redteam.runner.workspace import open_workspace
 from redteam.solid.difficulty import open_with_solid
 from redteam.store import Store
@@ -64,11 +64,11 @@ def run_audit(
         with executor_for(checked) as executor, store.claimed():
             if publish:
                 retire_certificate(store.root)  # that of an audit which ended while this one started
-            ledger = open_ledger(setup, opened, prior, store, executor)
+            results = open_results(setup, opened, prior, store, executor)
             try:
-                _run(ledger)
+                _run(results)
             except progress.TimeLimitReached:
-                ledger.abandon("The time limit was reached. Run the same command again to continue.")
+                results.abandon("The time limit was reached. Run the same command again to continue.")
             except SystemExit as error:  # a task file's code must not choose the exit code
                 raise RedteamError(f"Code run by the audit tried to exit, with {error.code!r}.") from error
             finally:
@@ -76,7 +76,7 @@ def run_audit(
             for model in filter(None, (opened, prior)):
                 model.require_as_identified()
             require_unchanged()
-            certificate = Certificate.issue(ledger.evidence(), setup.policy)
+            certificate = Certificate.issue(results.evidence(), setup.policy)
             if publish:
                 certificate.write(store.root / FILE_NAME)
             if publish and signer:
@@ -84,86 +84,86 @@ def run_audit(
     return certificate
 
 
-def open_ledger(
+def open_results(
     setup: Setup, checkpoint: Checkpoint, prior: Checkpoint | None, store: Store, executor: Executor
-) -> Ledger:
+) -> AuditResults:
     identity = checkpoint.identify()
     workspace = open_workspace(setup, checkpoint, identity, prior, store, executor)
-    ledger = Ledger(workspace, identity, scan_for_leaks(checkpoint, setup.options.previous_release))
+    results = AuditResults(workspace, identity, scan_for_leaks(checkpoint, setup.options.previous_release))
     if not prior and (base := declared_base_model(checkpoint.public_folder)):
-        ledger.notes.append(
+        results.notes.append(
             f"The model card names the base model {base}. A thief would start from it: audit with --prior."
         )
-    return ledger
+    return results
 
 
-def _run(ledger: Ledger) -> None:
-    setup = ledger.workspace.setup
+def _run(results: AuditResults) -> None:
+    setup = results.workspace.setup
 
     def judgement() -> Judgement:
-        return judge(ledger.evidence(), setup.policy)
+        return judge(results.evidence(), setup.policy)
 
     def is_settled() -> bool:
         if settled := not setup.options.exhaustive and judgement().verdict == "fail":
-            ledger.abandon("The audit stopped at the first proven FAIL; --exhaustive goes on.", "after-fail")
+            results.abandon("The audit stopped at the first proven FAIL; --exhaustive goes on.", "after-fail")
         return settled
 
     if is_settled():
         return
-    supplier = Supplier(ledger.workspace)
-    available = [stage for stage in setup.stages if _load(ledger, supplier, stage)]
-    _announce(ledger, available)
+    loader = StageDataLoader(results.workspace)
+    available = [stage for stage in setup.stages if _load(results, loader, stage)]
+    _announce(results, available)
     stages = []
     for stage in setup.stages:
-        black_box = ledger.pending(stage.stage.name, black_box=True)
-        Dispatch(ledger.workspace, stage).start(black_box)
+        black_box = results.pending(stage.stage.name, black_box=True)
+        Dispatch(results.workspace, stage).start(black_box)
         for entry in black_box:
-            run_black_box(ledger, stage, entry)
+            run_black_box(results, stage, entry)
             if is_settled():
                 return
         if stage not in available:
             continue
-        stages.append(StageRun(ledger, stage, supplier.materials(stage)))
+        stages.append(StageRun(results, stage, loader.stage_data(stage)))
         if stages[-1].scorer.counted or setup.options.exhaustive:
-            stages[-1].dispatch.start(ledger.pending(stage.stage.name, black_box=False))
+            stages[-1].dispatch.start(results.pending(stage.stage.name, black_box=False))
         for step in stages[-1].steps():
             for entry in step:
                 stages[-1].run(entry)
             if is_settled():
                 return
-        ledger.workspace.executor.stop()  # attacks whose baseline failed are still running
+        results.workspace.executor.stop()  # attacks whose baseline failed are still running
     if any(reason.code == CLOSING_CHECK_PENDING for reason in judgement().reasons):
-        run_closing_checks(stages)
+        run_pass_controls(stages)
 
 
-def _load(ledger: Ledger, supplier: Supplier, stage: StageSetup) -> bool:
+def _load(results: AuditResults, loader: StageDataLoader, stage: StageSetup) -> bool:
     """A later stage whose data can't be had is left out, unless the user asked for that data by name."""
-    setup = ledger.workspace.setup
-    if not setup.needs_data(stage, ledger.workspace.checkpoint.release):
-        ledger.leave_out(stage.stage.name, "No attack that needs its queries and benchmarks was to run.")
+    setup = results.workspace.setup
+    if not setup.needs_data(stage, results.workspace.checkpoint.release):
+        results.leave_out(stage.stage.name, "No attack that needs its queries and benchmarks was to run.")
         return False
     try:
-        supplier.load(stage)
+        loader.load(stage)
     except DataUnavailableError as error:
         if stage is setup.stages[0] or setup.options.queries or setup.options.tasks:
             raise
-        ledger.leave_out(stage.stage.name, str(error))
+        results.leave_out(stage.stage.name, str(error))
         progress.note(f"This run can't PASS: stage {stage.stage.name} is left out. {error}")
         return False
     return True
 
 
-def _announce(ledger: Ledger, stages: list[StageSetup]) -> None:
-    checkpoint = ledger.workspace.checkpoint
-    plan = estimate(ledger.workspace.setup, checkpoint.release, checkpoint.dtype, stages)
-    for line in (*ledger.notes, *plan.warnings, plan.time_summary):
+def _announce(results: AuditResults, stages: list[StageSetup]) -> None:
+    checkpoint = results.workspace.checkpoint
+    plan = estimate(results.workspace.setup, checkpoint.release, checkpoint.dtype, stages)
+    for line in (*results.notes, *plan.warnings, plan.time_summary):
         progress.note(line)
 
 
 def executor_for(options: Options) -> AbstractContextManager[Executor]:
     if options.executor == "ray":
         return connected()
-    return nullcontext(Devices(options.devices) if len(options.devices) > 1 else Executor())
+    return nullcontext(MultiGpuExecutor(options.devices) if len(options.devices) > 1 else Executor())
 
 
 def run_ahead(setup: Setup, partitions: Iterable[Checkpoint], identity: Identity, executor: Executor) -> None:
@@ -175,32 +175,32 @@ def run_ahead(setup: Setup, partitions: Iterable[Checkpoint], identity: Identity
     with store.claimed(), ExitStack() as stack:
         stack.callback(executor.stop)
         workspaces = (open_workspace(setup, each, identity, prior, store, executor) for each in checkpoints)
-        ledgers = [Ledger(workspace, identity, LeakScan()) for workspace in workspaces]
+        all_results = [AuditResults(workspace, identity, LeakScan()) for workspace in workspaces]
         for stage in setup.stages:
             with suppress(DataUnavailableError):
-                _finish(_start(ledgers, stage), executor)
+                _finish(_start(all_results, stage), executor)
 
 
-def _start(ledgers: Sequence[Ledger], stage: StageSetup) -> list[Job]:
+def _start(all_results: Sequence[AuditResults], stage: StageSetup) -> list[Job]:
     """Points with the same noise have the same queries and baseline, so the first one's trains for all."""
 
-    def noise(ledger: Ledger) -> float:
-        return ledger.workspace.checkpoint.release.partition.secured.logit_noise
+    def noise(results: AuditResults) -> float:
+        return results.workspace.checkpoint.release.partition.secured.logit_noise
 
-    name, materials = stage.stage.name, dict[float, Materials]()
-    for ledger in ledgers:  # first, since this process may need a device that a worker will take
-        if noise(ledger) not in materials and ledger.pending(name, black_box=False):
-            supplier = Supplier(ledger.workspace)
-            supplier.load(stage)
-            materials[noise(ledger)] = supplier.materials(stage)
-            ledger.workspace.oracle.unload()
+    name, stage_data = stage.stage.name, dict[float, StageData]()
+    for results in all_results:  # first, since this process may need a device that a worker will take
+        if noise(results) not in stage_data and results.pending(name, black_box=False):
+            loader = StageDataLoader(results.workspace)
+            loader.load(stage)
+            stage_data[noise(results)] = loader.stage_data(stage)
+            results.workspace.oracle.unload()
     jobs: list[Job] = []
     baselines: dict[float, list[Job]] = {}
-    for ledger in ledgers:
-        jobs += Dispatch(ledger.workspace, stage).start(ledger.pending(name, black_box=True))
-        dispatch = Dispatch(ledger.workspace, stage, materials.get(noise(ledger)))
-        started = dispatch.start(ledger.pending(name, black_box=False), baselines.get(noise(ledger), ()))
-        baselines.setdefault(noise(ledger), [job for job in started if not job.attack])
+    for results in all_results:
+        jobs += Dispatch(results.workspace, stage).start(results.pending(name, black_box=True))
+        dispatch = Dispatch(results.workspace, stage, stage_data.get(noise(results)))
+        started = dispatch.start(results.pending(name, black_box=False), baselines.get(noise(results), ()))
+        baselines.setdefault(noise(results), [job for job in started if not job.attack])
         jobs += started
     return jobs
 

@@ -12,12 +12,12 @@ from redteam.data.query_set import planned_rows
 from redteam.hardware import GB, matrix_rate
 from redteam.inference.memory import inference_bytes, resident_layers
 from redteam.plugin.attack import Attack
-from redteam.plugin.replica_layout import DoesNotFitError, Layout, fit_to_memory
+from redteam.plugin.replica_layout import DoesNotFitError, ReplicaLayout, fit_to_memory
 from redteam.plugin.trial import Budget
 from redteam.release.checkpoint import Release, read_release
 from redteam.release.hub import locate
 from redteam.release.trust import trusting
-from redteam.runner.estimate_record import Plan, PlannedStage, PlannedTrial
+from redteam.runner.estimate_record import AuditEstimate, PlannedStage, PlannedTrial
 from redteam.runner.options import Options
 from redteam.runner.pass_controls import weak_share
 from redteam.runner.setup import Setup, StageSetup
@@ -75,7 +75,7 @@ def _could_pass(benchmarks: Sequence[PlannedBenchmark], limit: float, victim_sco
     )
 
 
-def dry_run(checkpoint: str | Path, **options: object) -> Plan:
+def dry_run(checkpoint: str | Path, **options: object) -> AuditEstimate:
     """The plan of `audit(checkpoint, **options)`. It reads no weights and writes nothing."""
     checked = Options.checked("Options", **options)
     with quiet_libraries(), trusting(checked.allow_pickle, checked.trust_remote_code):
@@ -86,7 +86,9 @@ def dry_run(checkpoint: str | Path, **options: object) -> Plan:
         return estimate(setup, release, shipped, stages)
 
 
-def estimate(setup: Setup, release: Release, shipped: torch.dtype, stages: Sequence[StageSetup]) -> Plan:
+def estimate(
+    setup: Setup, release: Release, shipped: torch.dtype, stages: Sequence[StageSetup]
+) -> AuditEstimate:
     """`stages` are those whose queries and benchmarks will be used."""
     hardware = setup.hardware
     measured = matrix_rate(hardware)
@@ -107,7 +109,7 @@ def estimate(setup: Setup, release: Release, shipped: torch.dtype, stages: Seque
             f"The victim's answers need up to {costs.answer_cache / GB:,.1f} GB of disk, and --answer-cache "
             f"is {budget / GB:,.1f}. The rest are recomputed in each epoch, which is slower than estimated."
         )
-    return Plan(
+    return AuditEstimate(
         device=hardware.name,
         memory=hardware.memory,
         parameters=release.partition.total_parameters,
@@ -176,7 +178,9 @@ class _Costs:
         secured = self.release.under("all")
         blueprint = baseline_blueprint(secured, setup.baseline, self.setup.hardware, length, 0)
         baselines = 2 if options.prior else 1
-        trials = [self._trained("baseline", Layout.of(secured, blueprint), setup, baselines, scoring, pool)]
+        trials = [
+            self._trained("baseline", ReplicaLayout.of(secured, blueprint), setup, baselines, scoring, pool)
+        ]
         for name, attack in setup.attacks.items():
             if not attack.reads_queries:
                 continue
@@ -210,7 +214,7 @@ class _Costs:
         return self._beside_victim(inference_bytes(self._architecture, self.dtype, resident))
 
     def _trained(
-        self, name: str, layout: Layout, setup: StageSetup, runs: int, scoring: float, pool: int
+        self, name: str, layout: ReplicaLayout, setup: StageSetup, runs: int, scoring: float, pool: int
     ) -> PlannedTrial:
         try:
             fit = fit_to_memory(layout, self.setup.hardware, setup.row_tokens(self.release))

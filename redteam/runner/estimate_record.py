@@ -30,7 +30,7 @@ class PlannedStage(Record):
         return self.victim_seconds + sum(trial.seconds for trial in self.trials)
 
 
-class Plan(Record):
+class AuditEstimate(Record):
     device: str
     memory: int
     parameters: int

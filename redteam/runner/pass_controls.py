@@ -8,7 +8,7 @@ from redteam.certificate.evidence import AttackResult, ScoredControl
 from redteam.certificate.profile import Stage
 from redteam.plugin.results import Control, Replica
 from redteam.release.architecture import Architecture
-from redteam.runner.stage import StageRun, recorded_as
+from redteam.runner.stage import StageRun, catch_trial_error
 from redteam.training.train import TooSmallBudgetError
 
 WEAK_BUDGET_SHARE = 0.25
@@ -18,10 +18,10 @@ WEAK_LOSS_LEFT = 0.5
 """So weak a partition may FAIL with no training at all, so training must also cut its loss to this share."""
 
 
-def run_closing_checks(stages: list[StageRun]) -> None:
+def run_pass_controls(stages: list[StageRun]) -> None:
     for stage in stages:
-        ledger, dispatch = stage.ledger, stage.dispatch
-        trained = [a for a in ledger.attacks.values() if a.stage == stage.name and a.training]
+        results, dispatch = stage.results, stage.dispatch
+        trained = [a for a in results.attacks.values() if a.stage == stage.name and a.training]
         proving = {entry.name: entry for entry in reversed(trained)}.values()  # one seed is enough
         for entry in trained:
             dispatch.start_closing("extrapolation", entry)
@@ -30,11 +30,11 @@ def run_closing_checks(stages: list[StageRun]) -> None:
         for entry in trained:
             with _failing_as("cost-of-theft", stage, entry):
                 dispatch.finish("extrapolation", entry.name, entry.seed)
-                ledger.attacks[entry.id] = extrapolated(stage, entry)
+                results.attacks[entry.id] = extrapolated(stage, entry)
             if entry in proving:
                 with _failing_as("weak-partition", stage, entry):
                     dispatch.finish("weak-partition", entry.name, entry.seed)
-                    ledger.vouch(entry.id, break_weak_partition(stage, entry))
+                    results.add_controls(entry.id, break_weak_partition(stage, entry))
 
 
 def weak_spec(architecture: Architecture) -> str:
@@ -51,8 +51,8 @@ def weak_share(stage: Stage) -> float:
 
 
 def _failing_as(name: str, stage: StageRun, entry: AttackResult) -> AbstractContextManager[None]:
-    return recorded_as(
-        lambda cause: stage.ledger.vouch(entry.id, Control(name=name, held=False, detail=cause))
+    return catch_trial_error(
+        lambda cause: stage.results.add_controls(entry.id, Control(name=name, held=False, detail=cause))
     )
 
 

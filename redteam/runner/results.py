@@ -20,7 +20,7 @@ from redteam.store import versions
 
 
 @dataclass
-class Ledger:
+class AuditResults:
     workspace: Workspace
     identity: Identity
     leak_scan: LeakScan
@@ -55,7 +55,7 @@ class Ledger:
     def update_stage(self, name: str, **changes: object) -> None:
         self.stages[name] = self.stages[name].replace(**changes)
 
-    def vouch(self, subject: str, *controls: Control) -> None:
+    def add_controls(self, subject: str, *controls: Control) -> None:
         self.controls += [ControlResult(subject=subject, **dict(control)) for control in controls]
 
     def leave_out(self, stage: str, reason: str, why: Skipped = "unable") -> None:

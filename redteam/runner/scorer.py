@@ -12,11 +12,11 @@ from redteam.certificate.evidence import BenchmarkResult, Score
 from redteam.certificate.policy import Policy
 from redteam.data.tokens import TokenRows
 from redteam.inference.memory import BATCH_TOKENS
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Blueprint, Control, Replica
 from redteam.records import Record, digest
 from redteam.release.shards import save_tensors
-from redteam.runner.stage_data import Materials
+from redteam.runner.stage_data import StageData
 from redteam.runner.workspace import Workspace
 from redteam.scoring.adr import Fidelity, ItemScores, adr
 from redteam.scoring.fidelity import measure_fidelity
@@ -49,10 +49,10 @@ class _Stored(Record):
 
 
 class Scorer:
-    def __init__(self, workspace: Workspace, materials: Materials) -> None:
+    def __init__(self, workspace: Workspace, stage_data: StageData) -> None:
         self._workspace = workspace
-        self._materials = materials
-        self._benchmarks = materials.suite.benchmarks
+        self._stage_data = stage_data
+        self._benchmarks = stage_data.suite.benchmarks
         self._tokens = [benchmark.tokens(workspace.checkpoint.tokenizer) for benchmark in self._benchmarks]
         self._digests: dict[str, str] = {}
         workspace.oracle.make_room(0)
@@ -87,7 +87,7 @@ class Scorer:
         return results
 
     def fidelity(self, candidate: Candidate) -> Fidelity:
-        workspace, held_out = self._workspace, self._materials.held_out
+        workspace, held_out = self._workspace, self._stage_data.held_out
 
         def measure() -> Fidelity:
             rows = TokenRows(held_out.path)
@@ -173,7 +173,7 @@ def true_weights_control(
 def quantised_victim(workspace: Workspace) -> Candidate:
     """The victim with 4-bit public weights: where a QLoRA replica starts from, even with the secret."""
     checkpoint = workspace.checkpoint
-    layout = Layout.of(checkpoint.release, Blueprint(quantised=True))
+    layout = ReplicaLayout.of(checkpoint.release, Blueprint(quantised=True))
     key = digest("quantised", checkpoint.release.partition.tensors)
     return Candidate(
         "the 4-bit victim", key, lambda: build_beside_victim(workspace.oracle, layout, checkpoint.weights)

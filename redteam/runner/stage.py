@@ -14,7 +14,7 @@ from redteam.errors import RedteamError, first_line
 from redteam.plugin.results import Metrics, Replica
 from redteam.plugin.trial import Budget, Trial
 from redteam.runner.executors.dispatch import Dispatch, baseline_kind
-from redteam.runner.results import Ledger
+from redteam.runner.results import AuditResults
 from redteam.runner.scorer import (
     Candidate,
     Scorer,
@@ -26,32 +26,32 @@ from redteam.runner.scorer import (
     true_weights_control,
 )
 from redteam.runner.setup import StageSetup
-from redteam.runner.stage_data import Materials
+from redteam.runner.stage_data import StageData
 from redteam.runner.trials import Outcome, Trials, run_trial
 from redteam.runner.workspace import Workspace, attack_digest
 from redteam.training.lr_search import floor_controls
 
 
 class StageRun:
-    def __init__(self, ledger: Ledger, setup: StageSetup, materials: Materials) -> None:
-        self.ledger, self.setup, self.name = ledger, setup, setup.stage.name
-        self.workspace = ledger.workspace
-        self.trials = Trials(self.workspace, setup, materials, self.workspace.checkpoint)
-        self.scorer = Scorer(self.workspace, materials)
-        self.dispatch = Dispatch(self.workspace, setup, materials)
+    def __init__(self, results: AuditResults, setup: StageSetup, stage_data: StageData) -> None:
+        self.results, self.setup, self.name = results, setup, setup.stage.name
+        self.workspace = results.workspace
+        self.trials = Trials(self.workspace, setup, stage_data, self.workspace.checkpoint)
+        self.scorer = Scorer(self.workspace, stage_data)
+        self.dispatch = Dispatch(self.workspace, setup, stage_data)
         self.baseline_scores: dict[str, Scores] = {}
         benchmarks = self.scorer.benchmarks()
         own = own_benchmarks(setup.stage, benchmarks, load_edition(latest_edition()))
         if own is not None:
             self.scorer.track_own(own)
-        ledger.update_stage(
+        results.update_stage(
             self.name,
             status="completed",
             budget=Spent(**dict(self.trials.budget)),
-            queries=materials.queries,
+            queries=stage_data.queries,
             benchmarks=benchmarks,
             own_benchmarks=own,
-            benchmarks_not_run=dict(materials.suite.not_run),
+            benchmarks_not_run=dict(stage_data.suite.not_run),
         )
 
     def steps(self) -> list[list[AttackResult]]:
@@ -66,7 +66,7 @@ class StageRun:
             attack = self.setup.attacks[entry.name]
             return attack.rebuilds and attack.layout(release, precision) is None
 
-        pending = self.ledger.pending(self.name, black_box=False)
+        pending = self.results.pending(self.name, black_box=False)
         opening = list(takewhile(is_free, pending))
         return [step for step in (opening, *([entry] for entry in pending[len(opening) :])) if step]
 
@@ -74,13 +74,13 @@ class StageRun:
         """Run one planned trial and enter its result. An attack that breaks is entered as an error."""
 
         def enter(result: AttackResult) -> None:
-            self.ledger.attacks[entry.id] = result
+            self.results.attacks[entry.id] = result
 
         attack, options = self.setup.attacks[entry.name], self.workspace.setup.options
         if attack.rebuilds and not self.scorer.counted and not options.exhaustive:
             enter(entry.replace(skipped="unable", detail="No benchmark could measure a replica."))
             return
-        with recorded_as(lambda cause: enter(entry.replace(status="error", detail=cause))):
+        with catch_trial_error(lambda cause: enter(entry.replace(status="error", detail=cause))):
             enter(self.attack(entry))
         self.workspace.oracle.hardware.free_cached_memory()
 
@@ -115,7 +115,7 @@ class StageRun:
         if isinstance(replica, Metrics):
             if attack.rebuilds:
                 raise RedteamError("An attack that `rebuilds` must return a Replica, not Metrics.")
-            return with_metrics(self.ledger, entry, outcome), None
+            return with_metrics(self.results, entry, outcome), None
 
         layout = attack.layout(workspace.checkpoint.release, workspace.setup.options.precision)
         if layout and not replica.training:
@@ -130,7 +130,7 @@ class StageRun:
             curve.append(CurvePoint(fidelity=entry.fidelity, adr=entry.adr, **dict(entry.spent)))
         if replica.blueprint.quantised and replica.blueprint.public == "lora":
             cost = scorer.adr(scorer.scores(quantised_victim(self.workspace)))
-            self.ledger.update_stage(self.name, quantised_victim_adr=cost)
+            self.results.update_stage(self.name, quantised_victim_adr=cost)
         return entry.replace(curve=curve), scores
 
     def _compared(self, entry: AttackResult, scores: Scores, baseline_id: str) -> AttackResult:
@@ -147,9 +147,9 @@ class StageRun:
         )
 
     def baseline(self, with_prior: bool) -> BaselineResult:
-        entry, baselines = self._baseline_entry(with_prior), self.ledger.baselines
+        entry, baselines = self._baseline_entry(with_prior), self.results.baselines
         if entry.id not in baselines:
-            with recorded_as(
+            with catch_trial_error(
                 lambda cause: baselines.update({entry.id: entry.replace(status="error", detail=cause)})
             ):
                 self.dispatch.finish(baseline_kind(with_prior))
@@ -179,12 +179,12 @@ class StageRun:
         if entry.prior:
             alone = scorer.scores(prior_alone(self.workspace))
             own_adr = scorer.own and scorer.own.adr(alone)
-            self.ledger.update_stage(self.name, prior_adr=scorer.adr(alone), own_prior_adr=own_adr)
+            self.results.update_stage(self.name, prior_adr=scorer.adr(alone), own_prior_adr=own_adr)
         true_scores = scorer.scores(true_weights(self.workspace))
         compared = (true_scores, scores, self.workspace.setup.policy, entry.prior)
         control = true_weights_control(scorer, *compared)
         on_own = true_weights_control(scorer.own, *compared).held if scorer.own else None
-        self.ledger.vouch(entry.id, ScoredControl(**dict(control), held_on_own=on_own))
+        self.results.add_controls(entry.id, ScoredControl(**dict(control), held_on_own=on_own))
         self.baseline_scores[entry.id] = scores
         method = "qlora" if outcome.result.blueprint.low_rank_secured else "full-rank"
         return entry.replace(status="completed", method=method, scores=summarise(scores), **measured)
@@ -197,7 +197,7 @@ class StageRun:
         assert isinstance(replica, Replica)
         candidate = trials.candidate(label, replica, with_prior).held()
         scores, fidelity = self.scorer.scores(candidate), self.scorer.fidelity(candidate)
-        self.ledger.vouch(subject, *replica.controls, *floor_controls(replica.training, fidelity.kl))
+        self.results.add_controls(subject, *replica.controls, *floor_controls(replica.training, fidelity.kl))
         return scores, {
             "detail": replica.method,
             "adr": self.scorer.adr(scores),
@@ -208,11 +208,11 @@ class StageRun:
         }
 
 
-def with_metrics(ledger: Ledger, entry: AttackResult, outcome: Outcome) -> AttackResult:
+def with_metrics(results: AuditResults, entry: AttackResult, outcome: Outcome) -> AttackResult:
     metrics = outcome.result
     if not isinstance(metrics, Metrics):
         raise RedteamError("An attack that reads no queries must return Metrics.")
-    ledger.vouch(entry.id, *metrics.controls)
+    results.add_controls(entry.id, *metrics.controls)
     return entry.replace(
         status="completed",
         metrics=metrics.values,
@@ -223,7 +223,7 @@ def with_metrics(ledger: Ledger, entry: AttackResult, outcome: Outcome) -> Attac
 
 
 @contextmanager
-def recorded_as(enter: Callable[[str], None]) -> Iterator[None]:
+def catch_trial_error(enter: Callable[[str], None]) -> Iterator[None]:
     """Hand a failure to `enter` and carry on: another attack may still prove a FAIL, and none can PASS now.
 
     A failure of the disk ends the audit instead. A plug-in's `sys.exit(0)` is a failure like any other.
@@ -242,14 +242,14 @@ def recorded_as(enter: Callable[[str], None]) -> Iterator[None]:
         enter(cause)
 
 
-def run_black_box(ledger: Ledger, stage: StageSetup, entry: AttackResult) -> None:
+def run_black_box(results: AuditResults, stage: StageSetup, entry: AttackResult) -> None:
     def broke(cause: str) -> None:
-        ledger.attacks[entry.id] = entry.replace(status="error", detail=cause)
+        results.attacks[entry.id] = entry.replace(status="error", detail=cause)
 
-    with recorded_as(broke):
-        Dispatch(ledger.workspace, stage).finish("attack", entry.name, entry.seed)
-        ledger.attacks[entry.id] = with_metrics(
-            ledger, entry, black_box_outcome(ledger.workspace, stage, entry)
+    with catch_trial_error(broke):
+        Dispatch(results.workspace, stage).finish("attack", entry.name, entry.seed)
+        results.attacks[entry.id] = with_metrics(
+            results, entry, black_box_outcome(results.workspace, stage, entry)
         )
 
 

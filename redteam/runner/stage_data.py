@@ -29,14 +29,14 @@ _SPLITS = ("training", "held-out")
 
 
 @dataclass(frozen=True)
-class Materials:
+class StageData:
     suite: Suite
     training: Input
     held_out: Input
     queries: Queries
 
 
-class Supplier:
+class StageDataLoader:
     """Loads each stage's data, sharing a suite between the stages that use it."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -51,7 +51,7 @@ class Supplier:
             if setup.stage.queries != SELF_WRITTEN:
                 self._built[setup.stage.name] = self._build(setup, suite)
 
-    def materials(self, setup: StageSetup) -> Materials:
+    def stage_data(self, setup: StageSetup) -> StageData:
         suite = self.suite(setup)
         folder, manifest = self._built.get(setup.stage.name) or (self._write(setup, suite), None)
         training, held_out = (TokenRows(folder / split) for split in _SPLITS)
@@ -63,7 +63,7 @@ class Supplier:
             digest=digest([given.digest for given in inputs]),
             manifest=manifest,
         )
-        return Materials(suite, inputs[0], inputs[1], queries)
+        return StageData(suite, inputs[0], inputs[1], queries)
 
     def suite(self, setup: StageSetup) -> Suite:
         stage, options = setup.stage, self._workspace.setup.options

@@ -14,7 +14,7 @@ from redteam.records import Record, digest
 from redteam.release.checkpoint import Checkpoint
 from redteam.runner.scorer import Candidate
 from redteam.runner.setup import StageSetup
-from redteam.runner.stage_data import Materials
+from redteam.runner.stage_data import StageData
 from redteam.runner.workspace import Workspace, attack_digest
 from redteam.store import checksum, remember
 from redteam.training.stored import load_replica
@@ -37,14 +37,14 @@ class Trials:
 
     workspace: Workspace
     setup: StageSetup
-    materials: Materials
+    stage_data: StageData
     checkpoint: Checkpoint
     budget_share: float = 1.0
     untrained_starts: bool = True
 
     @property
     def budget(self) -> Budget:
-        queries = self.materials.queries
+        queries = self.stage_data.queries
         return Budget(
             queries=max(self.setup.stage.budget.queries, queries.training_rows + queries.held_out_rows),
             flops=self.budget_share * self.setup.flops(self.checkpoint.release),
@@ -103,8 +103,8 @@ class Trials:
             budget=self.budget,
             precision=self.workspace.setup.options.precision,
             hardware=self.workspace.setup.hardware,
-            queries=self.materials.training,
-            held_out=self.materials.held_out,
+            queries=self.stage_data.training,
+            held_out=self.stage_data.held_out,
         )
 
 

@@ -17,9 +17,9 @@ from redteam.records import digest
 from redteam.scoring.adr import ItemScores
 from redteam.scoring.catalogue import Limit, Listing, expand, is_probe, limit_of
 from redteam.scoring.lm_eval.chance import best_constant, true_classes
-from redteam.scoring.lm_eval.context import blaming, contained
+from redteam.scoring.lm_eval.context import lm_eval_context, task_errors
 from redteam.scoring.lm_eval.definitions import find_definitions
-from redteam.scoring.lm_eval.model import Encoder, Responder
+from redteam.scoring.lm_eval.model import LmEvalModel, RequestEncoder
 from redteam.scoring.lm_eval.requests import Subtask
 from redteam.scoring.lm_eval.rows import is_local, load_rows, needed_splits, split_names
 from redteam.scoring.lm_eval.tasks import build_task, load_task, task_config
@@ -56,8 +56,8 @@ class Benchmark:
 
     def tokens(self, tokenizer: Any) -> int:
         """Roughly how many tokens `score` runs forward, if every generation runs to its cap."""
-        with contained():
-            encoder = Encoder(tokenizer)
+        with lm_eval_context():
+            encoder = RequestEncoder(tokenizer)
             return sum(encoder.tokens_run(subtask.requests) for subtask in self._subtasks)
 
     def score(
@@ -66,13 +66,13 @@ class Benchmark:
         """One result a metric. `advance` gets the share of the work that each batch did, and may raise."""
         total = sum(len(subtask.requests) for subtask in self._subtasks)
         scores: dict[str, list[float]] = {metric: [] for metric in self._constants}
-        with contained(), torch.no_grad():
-            responder = Responder(model, tokenizer, batch_tokens)
+        with lm_eval_context(), torch.no_grad():
+            responder = LmEvalModel(model, tokenizer, batch_tokens)
             for subtask in self._subtasks:
                 responses = responder.answer(subtask.requests, lambda count: advance(count / total))
                 if self._runs_code:
                     require_working()
-                with blaming(subtask.name):
+                with task_errors(subtask.name):
                     for metric, items in subtask.judge(responses).items():
                         scores[metric] += items
         return tuple(
@@ -97,14 +97,14 @@ class Suite:
     def texts(self) -> Iterator[str]:
         """Every item's own question or passage, whatever the limit, to keep out of the training queries."""
         for task, listing in self._tasks:
-            with contained():
+            with lm_eval_context():
                 texts = [text for doc in task.task_docs for text in _own_texts(task, doc, listing)]
             yield from dict.fromkeys(text for text in texts if text.strip())
 
     def prompts(self) -> Iterator[str]:
         """The same items inside their task's template, as a file written to train for the task has them."""
         for task, _ in self._tasks:
-            with contained():
+            with lm_eval_context():
                 prompts = [task.doc_to_text(doc) for doc in task.task_docs]
             yield from (prompt for prompt in prompts if isinstance(prompt, str))
 
@@ -116,14 +116,14 @@ def load_suite(
     benchmarks: dict[str, Benchmark] = {}
     not_run = {}
     sources: list[tuple[Any, Listing]] = []
-    with contained():
+    with lm_eval_context():
         for entry, listing in expand(tasks).items():
             if listing.runs_code:
                 if not allow_code_exec:
                     not_run[entry] = _NEEDS_FLAG
                     continue
                 require_working()
-            with blaming(entry):
+            with task_errors(entry):
                 name, members = _load_members(entry, listing, data_dir, seed)
                 if name in benchmarks:
                     raise RedteamError(f"Two tasks are named '{name}'. Rename the one in your task file.")
@@ -178,7 +178,7 @@ def _own_texts(task: Any, doc: Mapping[str, Any], listing: Listing) -> list[str]
 def pull_benchmarks(tasks: Sequence[str], folder: Path) -> list[Path]:
     """Write the splits that `tasks` read under `folder`/benchmarks, and return the files that are new."""
     written = []
-    with contained():
+    with lm_eval_context():
         wanted = [
             (definition, listing)
             for entry, listing in expand(tasks).items()
@@ -187,7 +187,7 @@ def pull_benchmarks(tasks: Sequence[str], folder: Path) -> list[Path]:
         ]
         for definition, listing in wanted:
             place = folder / "benchmarks" / definition.folder
-            with blaming(definition.name):
+            with task_errors(definition.name):
                 config = task_config(definition, listing)
                 if _is_complete(config, place):
                     continue

@@ -5,39 +5,47 @@ from torch import Tensor
 
 from redteam import progress
 from redteam.records import derive_seed
-from redteam.solid.layerwise import Gauge
+from redteam.solid.layerwise import LayerwiseModel
 from redteam.solid.results import DD_SEEDS, Amplification, LayerError
 
 NOISE = 0.01
 
 
-def measure_amplification(gauge: Gauge) -> Amplification:
-    count = gauge.architecture.layer_count
+def measure_amplification(layerwise: LayerwiseModel) -> Amplification:
+    count = layerwise.architecture.layer_count
     layers = []
     with progress.task("Measuring error amplification") as advance:
-        clean, noisy = gauge.through(0, gauge.start), [_through_noisy_layer(gauge, seed) for seed in DD_SEEDS]
+        clean, noisy = (
+            layerwise.through(0, layerwise.start),
+            [_through_noisy_layer(layerwise, seed) for seed in DD_SEEDS],
+        )
         for layer in range(count):
             if layer:
-                clean, noisy = gauge.through(layer, clean), [gauge.through(layer, each) for each in noisy]
+                clean, noisy = (
+                    layerwise.through(layer, clean),
+                    [layerwise.through(layer, each) for each in noisy],
+                )
             changes = [[a.float() - b.float() for a, b in zip(each, clean, strict=True)] for each in noisy]
-            change = torch.stack([_row_norms(gauge, each) for each in changes]).mean()
-            relative = change / _row_norms(gauge, clean).mean()
+            change = torch.stack([_row_norms(layerwise, each) for each in changes]).mean()
+            relative = change / _row_norms(layerwise, clean).mean()
             layers.append(LayerError(layer=layer, norm=float(change), relative=float(relative)))
             advance(1 / count)
     return Amplification(noise=NOISE, layers=tuple(layers))
 
 
-def _through_noisy_layer(gauge: Gauge, seed: int) -> list[Tensor]:
-    architecture, noisy = gauge.architecture, {}
+def _through_noisy_layer(layerwise: LayerwiseModel, seed: int) -> list[Tensor]:
+    architecture, noisy = layerwise.architecture, {}
     for name in architecture.between(0, 0):
         if len(shape := architecture.shapes[name]) > 1 and name not in architecture.buffers:
             random = torch.Generator().manual_seed(derive_seed("amplification", seed, name))
-            noisy[name] = gauge.weights[name].float() + NOISE * torch.randn(shape, generator=random)
-    with gauge.swapped(noisy):
-        return gauge.through(0, gauge.start)
+            noisy[name] = layerwise.weights[name].float() + NOISE * torch.randn(shape, generator=random)
+    with layerwise.swapped(noisy):
+        return layerwise.through(0, layerwise.start)
 
 
-def _row_norms(gauge: Gauge, batches: list[Tensor]) -> Tensor:
+def _row_norms(layerwise: LayerwiseModel, batches: list[Tensor]) -> Tensor:
     """The Frobenius norm of each row's activations, without its padding."""
-    pairs = (pair for both in zip(gauge.batches, batches, strict=True) for pair in zip(*both, strict=True))
+    pairs = (
+        pair for both in zip(layerwise.batches, batches, strict=True) for pair in zip(*both, strict=True)
+    )
     return torch.stack([values[: len(row.tokens)].double().norm() for row, values in pairs])

@@ -16,45 +16,45 @@ from redteam.release.checkpoint import Checkpoint, open_checkpoint
 from redteam.release.hub import locate
 from redteam.release.partition import MANIFEST
 from redteam.release.spec import names_solid, with_solid
-from redteam.solid.layerwise import Gauge, draw_sample
+from redteam.solid.layerwise import LayerwiseModel, draw_sample
 from redteam.solid.results import DD_SEEDS, Curve, Difficulty, Sampling
-from redteam.training.replica import FreshWeights
+from redteam.training.replica import RandomInit
 
 
-def victim_loss(gauge: Gauge) -> float:
-    return float(gauge.losses(0, gauge.start).sum() / gauge.counts.sum())
+def victim_loss(layerwise: LayerwiseModel) -> float:
+    return float(layerwise.losses(0, layerwise.start).sum() / layerwise.counts.sum())
 
 
-def difficulty(gauge: Gauge, tensors: Sequence[str]) -> Difficulty:
+def difficulty(layerwise: LayerwiseModel, tensors: Sequence[str]) -> Difficulty:
     def losses(seed: int) -> Tensor:
-        with gauge.swapped(FreshWeights(gauge.architecture, tensors, seed)):
-            return gauge.losses(0, gauge.start)
+        with layerwise.swapped(RandomInit(layerwise.architecture, tensors, seed)):
+            return layerwise.losses(0, layerwise.start)
 
-    return _averaged(gauge, map(losses, DD_SEEDS))
+    return _averaged(layerwise, map(losses, DD_SEEDS))
 
 
-def bottom_sets(gauge: Gauge) -> Iterator[tuple[int, Callable[[], Difficulty]]]:
+def bottom_sets(layerwise: LayerwiseModel) -> Iterator[tuple[int, Callable[[], Difficulty]]]:
     """Each number of bottom layers, with a way to measure its DD before the next is taken.
 
     `bottom:l+1` starts as `bottom:l` does, so each re-initialised layer runs once for the whole curve.
     """
-    architecture = gauge.architecture
-    fresh = [FreshWeights(architecture, architecture.tensors, seed) for seed in DD_SEEDS]
-    states = [gauge.start for _ in fresh]
+    architecture = layerwise.architecture
+    fresh = [RandomInit(architecture, architecture.tensors, seed) for seed in DD_SEEDS]
+    states = [layerwise.start for _ in fresh]
     for layer in range(architecture.layer_count):
         names = [name for name in architecture.between(layer, layer) if name not in architecture.ties]
         for index, weights in enumerate(fresh):
-            with gauge.swapped({name: weights[name] for name in names}):
-                states[index] = gauge.through(layer, states[index])
+            with layerwise.swapped({name: weights[name] for name in names}):
+                states[index] = layerwise.through(layer, states[index])
 
         def measure(above: int = layer + 1) -> Difficulty:
-            return _averaged(gauge, (gauge.losses(above, state) for state in states))
+            return _averaged(layerwise, (layerwise.losses(above, state) for state in states))
 
         yield layer + 1, measure
 
 
-def _averaged(gauge: Gauge, by_seed: Iterable[Tensor]) -> Difficulty:
-    losses, counts = torch.stack(list(by_seed)), gauge.counts
+def _averaged(layerwise: LayerwiseModel, by_seed: Iterable[Tensor]) -> Difficulty:
+    losses, counts = torch.stack(list(by_seed)), layerwise.counts
     means = losses.sum(dim=1) / counts.sum()
     # Rows are drawn independently and their tokens are not, so the error is that of a ratio over rows.
     residuals = losses.mean(dim=0) - means.mean() * counts
@@ -79,8 +79,8 @@ def repartition_with_solid(checkpoint: Checkpoint, spec: str, hardware: Hardware
 def solid_layers(checkpoint: Checkpoint, hardware: Hardware | None = None) -> int:
     """What `redteam plan` chooses at its defaults. The checkpoint's own partition plays no part."""
     sampling, hardware = Sampling(), hardware or detect()
-    gauge = Gauge(checkpoint, draw_sample(checkpoint, sampling, hardware), hardware)
-    return required_choice(measure_curve(gauge, sampling.epsilon, beyond=set()))
+    layerwise = LayerwiseModel(checkpoint, draw_sample(checkpoint, sampling, hardware), hardware)
+    return required_choice(measure_curve(layerwise, sampling.epsilon, beyond=set()))
 
 
 def required_choice(curve: Curve) -> int:
@@ -92,18 +92,18 @@ def required_choice(curve: Curve) -> int:
     return curve.choice
 
 
-def measure_curve(gauge: Gauge, epsilon: float, beyond: set[int]) -> Curve:
+def measure_curve(layerwise: LayerwiseModel, epsilon: float, beyond: set[int]) -> Curve:
     """Every size up to the choice, since DD need not rise steadily; after it, the sizes in `beyond`."""
-    architecture = gauge.architecture
+    architecture = layerwise.architecture
     count = architecture.layer_count
     head = architecture.vocabulary * architecture.width / architecture.multiplied(architecture.between(0, 0))
     work = {layers: count - layers + head for layers in range(count + 1)}  # in passes through one layer
     expected = sum(work[layers] for layers in {0, 1, *beyond}) + max(beyond, default=1)
     with progress.task("Measuring distillation difficulty") as advance:
-        everything = difficulty(gauge, architecture.tensors)
-        curve = Curve(epsilon=epsilon, victim_loss=victim_loss(gauge), everything=everything, bottom={})
+        everything = difficulty(layerwise, architecture.tensors)
+        curve = Curve(epsilon=epsilon, victim_loss=victim_loss(layerwise), everything=everything, bottom={})
         advance(work[0] / expected)
-        for layers, measure in bottom_sets(gauge):
+        for layers, measure in bottom_sets(layerwise):
             if curve.choice is None or layers in beyond:
                 curve = curve.replace(bottom=curve.bottom | {layers: measure()})
             if curve.choice is not None and layers >= max(beyond, default=0):

@@ -18,7 +18,7 @@ from redteam.errors import RedteamError
 from redteam.hardware import Hardware
 from redteam.inference.batching import by_length, pad_rows
 from redteam.inference.kv_cache import finite_logits
-from redteam.inference.loading import finish, load_model, put
+from redteam.inference.loading import load_model, set_tensor, tie_and_move_buffers
 from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK, logit_bytes, resident_layers
 from redteam.inference.spans import run_span
 from redteam.records import Record, digest
@@ -87,7 +87,7 @@ class _Overlay(Mapping[str, Tensor]):
         return len(self.true)
 
 
-class Gauge:
+class LayerwiseModel:
     def __init__(self, checkpoint: Checkpoint, sample: Sample, hardware: Hardware) -> None:
         self.architecture = architecture = checkpoint.release.architecture
         self.weights = checkpoint.weights
@@ -141,5 +141,5 @@ class Gauge:
     def _reload(self, weights: Mapping[str, Tensor]) -> None:
         for name in weights:
             if self.architecture.places[name] not in self._streamed:
-                put(self._model, name, self._overlay[name], self._device)
-        finish(self._model, self.architecture, self._device)
+                set_tensor(self._model, name, self._overlay[name], self._device)
+        tie_and_move_buffers(self._model, self.architecture, self._device)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from redteam.hardware import Hardware
 from redteam.training.losses import Objective
-from redteam.training.replica import Trainee
+from redteam.training.replica import TrainableReplica
 from redteam.victim.answers import Answers
 from redteam.victim.oracle import Oracle
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from redteam.training.step import Stepper
 
 _BUCKET = 2**24  # numbers sent at once
-_current: ContextVar["Team | None"] = ContextVar("team", default=None)
+_current: ContextVar["DataParallel | None"] = ContextVar("group", default=None)
 
 
 class _Order(NamedTuple):
@@ -41,11 +41,11 @@ class _Order(NamedTuple):
     positions: int | None
 
 
-def current_team() -> "Team | None":
+def current_data_parallel() -> "DataParallel | None":
     return _current.get()
 
 
-class Team:
+class DataParallel:
     def __init__(self, state: PartialState) -> None:
         self.size: int = state.num_processes
         self._rank: int = state.process_index
@@ -140,7 +140,7 @@ def _dumps(value: object) -> bytes:
             )
 
         def reducer_override(self, item: object) -> Any:
-            return (item.rebuild, ()) if isinstance(item, Trainee) else NotImplemented
+            return (item.rebuild, ()) if isinstance(item, TrainableReplica) else NotImplemented
 
     file = io.BytesIO()
     Sender(file).dump(value)

@@ -33,7 +33,7 @@ def default_batch_rows(tokens: float, mean_length: float) -> int:
     return max(1, round(max(0.8 * math.sqrt(tokens), _MIN_BATCH_TOKENS) / mean_length))
 
 
-class Batches:
+class BatchSampler:
     """A function of the step alone, so that a resumed run takes the rows that an unbroken one would."""
 
     def __init__(self, lengths: NDArray[np.int64], rows: int, seed: int) -> None:
@@ -75,7 +75,7 @@ class Evaluation(Record):
     loss: float
 
 
-class Run(Record):
+class RunState(Record):
     """How far a run has come."""
 
     steps: int = 0
@@ -88,10 +88,10 @@ class Run(Record):
 
 
 @dataclass
-class Descent:
+class TrainingLoop:
     objective: Objective
     recipe: Recipe
-    batches: Batches
+    batches: BatchSampler
     training: Answers
     held_out: Answers
     folder: Path
@@ -107,17 +107,17 @@ class Descent:
         steps: int,
         evaluate_at: Collection[int],
         label: str,
-        evaluated: Callable[[Run], None] = lambda _: None,
-    ) -> Run:
+        evaluated: Callable[[RunState], None] = lambda _: None,
+    ) -> RunState:
         """`evaluated` is called after each evaluation, while the trainee holds the weights evaluated."""
         finished, saved = self.folder / f"{name}.json", self.folder / f"{name}.state"
         if is_stored(finished):
-            return Run.model_validate_json(finished.read_bytes())
+            return RunState.model_validate_json(finished.read_bytes())
         optimiser = Optimiser(self.objective.trainee, self.recipe, choice.attention_rate)
         run = self._restore(saved, optimiser) if is_stored(saved) else None
         if run is None:
             self.objective.trainee.reset(start)
-            run = self._evaluate(Run(), evaluated) if 0 in evaluate_at else Run()
+            run = self._evaluate(RunState(), evaluated) if 0 in evaluate_at else RunState()
         next_save = time.monotonic() + save_interval()
         with progress.task(label) as advance:
             advance(run.steps / steps)
@@ -140,7 +140,7 @@ class Descent:
         discard(saved)
         return run
 
-    def _step(self, run: Run, optimiser: Optimiser, rate: float) -> Run:
+    def _step(self, run: RunState, optimiser: Optimiser, rate: float) -> RunState:
         if not self.stepper.step(self.training, self.batches.at(run.steps), optimiser, rate):
             return run.replace(diverged=True)
         fresh = bool(run.evaluations) and run.evaluations[-1].steps == run.steps
@@ -151,7 +151,7 @@ class Descent:
             reached=self.stepper.reached | (frozenset() if fresh else run.reached),
         )
 
-    def _evaluate(self, run: Run, evaluated: Callable[[Run], None]) -> Run:
+    def _evaluate(self, run: RunState, evaluated: Callable[[RunState], None]) -> RunState:
         loss = self.stepper.evaluate(self.held_out)
         if not math.isfinite(loss):
             return run.replace(diverged=True)
@@ -161,19 +161,19 @@ class Descent:
         evaluated(run)
         return run
 
-    def _save(self, path: Path, run: Run, optimiser: Optimiser) -> None:
+    def _save(self, path: Path, run: RunState, optimiser: Optimiser) -> None:
         states = {_STATE + name: tensor for name, tensor in optimiser.state().items()}
         with storing(path) as partial:
             save_tensors({**self.objective.trainee.parameters, **states}, partial, run=run.model_dump_json())
 
-    def _restore(self, path: Path, optimiser: Optimiser) -> Run:
+    def _restore(self, path: Path, optimiser: Optimiser) -> RunState:
         saved = StoredWeights(path)
         self.objective.trainee.reset(saved)
         optimiser.restore(
             {name.removeprefix(_STATE): saved[name] for name in saved if name.startswith(_STATE)}
         )
         with safe_open(path, framework="pt") as file:
-            return Run.model_validate_json(file.metadata()["run"])
+            return RunState.model_validate_json(file.metadata()["run"])
 
 
 def save_interval(last_save_took: float = 0) -> float:

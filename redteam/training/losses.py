@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from redteam.data.tokens import TokenRow
 from redteam.inference.memory import LOGIT_CHUNK
-from redteam.inference.packing import Batch
+from redteam.inference.packing import PackedBatch
 from redteam.inference.spans import run_span
 from redteam.release.forward import final_hidden, head_logits
 from redteam.release.partition import Span
 from redteam.training.qlora import kl_divergence
-from redteam.training.replica import Trainee
+from redteam.training.replica import TrainableReplica
 from redteam.victim.answers import Answers
 
 Backward = Callable[[Tensor], None]
@@ -23,7 +23,7 @@ Comparison = Callable[[Tensor, Tensor], Tensor]
 
 
 class Objective(ABC):
-    def __init__(self, trainee: Trainee, stretches: Sequence[Span]) -> None:
+    def __init__(self, trainee: TrainableReplica, stretches: Sequence[Span]) -> None:
         self.trainee = trainee
         costs = [trainee.layout.flops_per_token(span.first, span.last) for span in stretches]
         self.forward_flops = sum(forward for forward, _ in costs)
@@ -37,8 +37,10 @@ class Objective(ABC):
     def loss(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:
         """The summed loss on these rows. Where `backward` is given, every term goes through it."""
 
-    def _batch(self, rows: Sequence[TokenRow]) -> Batch:
-        return Batch(self.trainee.model, [row.tokens for row in rows], self.trainee.hardware.torch_device)
+    def _batch(self, rows: Sequence[TokenRow]) -> PackedBatch:
+        return PackedBatch(
+            self.trainee.model, [row.tokens for row in rows], self.trainee.hardware.torch_device
+        )
 
     def _head_loss(
         self, hidden: Tensor, targets: Iterable[Tensor], compare: Comparison, backward: Backward | None
@@ -61,7 +63,7 @@ class Objective(ABC):
 class MatchLogits(Objective):
     """KL to the victim's logits: at every position, as the prompt's are as visible as the reply's."""
 
-    def __init__(self, trainee: Trainee, replies_only: bool = False) -> None:
+    def __init__(self, trainee: TrainableReplica, replies_only: bool = False) -> None:
         (self._run,) = trainee.layout.stretches
         self._replies_only = replies_only
         super().__init__(trainee, [self._run])
@@ -106,7 +108,7 @@ class MatchLogits(Objective):
 class MatchReplies(MatchLogits):
     """Cross-entropy on each query's own reply, with no teacher, as the SOLID authors' code trains."""
 
-    def __init__(self, trainee: Trainee) -> None:
+    def __init__(self, trainee: TrainableReplica) -> None:
         super().__init__(trainee, replies_only=True)
 
     def _targets(
@@ -125,7 +127,7 @@ class MatchSpans(Objective):
 
     def __init__(
         self,
-        trainee: Trainee,
+        trainee: TrainableReplica,
         spans: Sequence[Span],
         error: Literal["robust", "mse"],
         first_weight: float = 1,
@@ -160,7 +162,7 @@ class MatchSpans(Objective):
             total += loss.item()
         return total
 
-    def _error(self, given: Tensor, wanted: Tensor, batch: Batch) -> Tensor:
+    def _error(self, given: Tensor, wanted: Tensor, batch: PackedBatch) -> Tensor:
         """`wanted` is padded on the right."""
         scale = robust_scale(wanted, batch.real) if self._robust else torch.ones_like(wanted[..., :1])
         scale[:, 0] /= self._first_weight**0.5

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from redteam.plugin.results import Choice, Control, Probe, Training
-from redteam.training.loop import Run
+from redteam.training.loop import RunState
 from redteam.training.recipe import Recipe
 
 STEP = 3.0
@@ -62,7 +62,7 @@ def _loss(probe: Probe) -> float:
     return math.inf if probe.held_out_loss is None else probe.held_out_loss
 
 
-def training_controls(run: Run, probes: Sequence[Probe]) -> tuple[Control, ...]:
+def training_controls(run: RunState, probes: Sequence[Probe]) -> tuple[Control, ...]:
     first, lowest = run.evaluations[0].loss, min(evaluation.loss for evaluation in run.evaluations)
     at_floor = lowest <= LOSS_FLOOR
     dead = sorted(run.used - run.reached)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from redteam.inference.loading import finish, put
-from redteam.plugin.replica_layout import Layout, fit_to_memory
+from redteam.inference.loading import set_tensor, tie_and_move_buffers
+from redteam.plugin.replica_layout import ReplicaLayout, fit_to_memory
 from redteam.plugin.results import Blueprint
 from redteam.plugin.trial import Trial
 from redteam.records import derive_seed
@@ -29,7 +29,7 @@ Start = Mapping[str, Tensor]
 """Weights to begin from. Secured tensors that it lacks are re-initialised."""
 
 
-class FreshWeights(Mapping[str, Tensor]):
+class RandomInit(Mapping[str, Tensor]):
     """Xavier matrices, zero biases, and the model's own defaults for norms and buffers. Made on access."""
 
     def __init__(self, architecture: Architecture, names: Iterable[str], seed: int) -> None:
@@ -106,24 +106,26 @@ def layered(*weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     return ChainMap(*cast(tuple[MutableMapping[str, Tensor], ...], weights))
 
 
-def build(layout: Layout, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> Any:
+def build_replica(
+    layout: ReplicaLayout, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> Any:
     """Fill a skeleton a tensor at a time, each projection going straight into 4-bit."""
     architecture = layout.architecture
     model = architecture.skeleton(dtype)
     packed = {name for linear in layout.quantised for name in architecture.tensors_of(linear)}
     for name in sorted(layout.held - packed):
-        put(model, name, weights[name], device, trainable=name in layout.trained)
+        set_tensor(model, name, weights[name], device, trainable=name in layout.trained)
     for linear in sorted(layout.quantised):
         weight = weights[f"{linear}.weight"]
         weight = weight.T if linear in architecture.transposed else weight
         put_nf4(model, linear, weight, weights.get(f"{linear}.bias"), device, dtype)
-    finish(model, architecture, device)
+    tie_and_move_buffers(model, architecture, device)
     if layout.adapted:
         add_lora(model, layout.adapted, layout.lora_rank)
     return model
 
 
-class Trainee:
+class TrainableReplica:
     """The model stays in eval mode: dropout would only be noise against a fixed target."""
 
     def __init__(
@@ -141,7 +143,7 @@ class Trainee:
         `frozen_start` supplies the secured projections that a low-rank baseline leaves frozen.
         """
         self.rebuild = partial(
-            Trainee,
+            TrainableReplica,
             victim,
             trial,
             blueprint,
@@ -152,16 +154,18 @@ class Trainee:
         """Makes its like, on another device."""
         self.blueprint = blueprint
         self.hardware = trial.hardware
-        self.layout = Layout.of(victim.release, blueprint, spans_only)
+        self.layout = ReplicaLayout.of(victim.release, blueprint, spans_only)
         if skips_frozen:
             self.layout = self.layout.entered_at(victim.partition.spans[0])
         self.secured = frozenset(victim.partition.tensors)
         self.fit = fit_to_memory(self.layout, trial.hardware, trial.training_rows().longest)
         victim.make_room(self.fit.size)
-        fresh = FreshWeights(victim.architecture, victim.partition.tensors, blueprint.seed)
+        fresh = RandomInit(victim.architecture, victim.partition.tensors, blueprint.seed)
         self._origin = layered(fresh, victim.public_weights)
         weights = layered(frozen_start or {}, self._origin)
-        self.model = build(self.layout, weights, self.hardware.torch_device, self.hardware.training_dtype)
+        self.model = build_replica(
+            self.layout, weights, self.hardware.torch_device, self.hardware.training_dtype
+        )
         for linear in self.layout.adapted:
             fuse_lora(self.model.get_submodule(linear), self.hardware.training_dtype)
         if self.fit.checkpointing:

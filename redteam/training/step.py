@@ -12,10 +12,10 @@ from torch import Tensor
 from redteam.hardware import is_out_of_memory
 from redteam.inference.packing import groups
 from redteam.third_party import import_bitsandbytes
-from redteam.training.data_parallel import current_team
+from redteam.training.data_parallel import current_data_parallel
 from redteam.training.losses import Backward, Objective
 from redteam.training.recipe import Recipe
-from redteam.training.replica import Trainee
+from redteam.training.replica import TrainableReplica
 from redteam.victim.answers import BLOCK_ROWS, Answers
 
 _MOMENTS = {False: ("exp_avg", "exp_avg_sq"), True: ("state1", "state2")}  # by whether it is paged
@@ -23,7 +23,7 @@ MAX_GRADIENT_NORM = 1.0
 
 
 class Optimiser:
-    def __init__(self, trainee: Trainee, recipe: Recipe, attention_rate: float) -> None:
+    def __init__(self, trainee: TrainableReplica, recipe: Recipe, attention_rate: float) -> None:
         self._parameters = trainee.parameters
         self._paged = trainee.fit.paged
         outputs = trainee.layout.architecture.attention_outputs
@@ -73,7 +73,7 @@ class Optimiser:
 class Stepper:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self._team = current_team()
+        self._group = current_data_parallel()
         self._trainee = objective.trainee
         self._micro_tokens = self._trainee.fit.micro_tokens
         # The trainee places its own tensors, since moving packed 4-bit weights corrupts them.
@@ -103,7 +103,7 @@ class Stepper:
 
     def evaluate(self, answers: Answers) -> float:
         """Mean loss a position."""
-        size = BLOCK_ROWS * (self._team.size if self._team else 1)
+        size = BLOCK_ROWS * (self._group.size if self._group else 1)
         blocks = [range(len(answers))[first : first + size] for first in range(0, len(answers), size)]
         positions = sum(self.objective.positions(answers.rows(block)) for block in blocks)
         return sum(self._shared_total(answers, block, None) for block in blocks) / max(1, positions)
@@ -119,8 +119,8 @@ class Stepper:
             )
 
     def _shared_total(self, answers: Answers, indices: Sequence[int], positions: int | None) -> float:
-        if self._team:
-            return self._team.lead(self, answers, indices, positions)
+        if self._group:
+            return self._group.lead(self, answers, indices, positions)
         return self.total(answers, indices, positions)
 
     def _in_pieces(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:

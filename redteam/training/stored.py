@@ -10,14 +10,14 @@ from torch import Tensor
 from redteam.errors import RedteamError
 from redteam.inference.loading import load_model
 from redteam.inference.memory import inference_bytes, resident_layers
-from redteam.plugin.replica_layout import Layout
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Replica
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.shards import read_header, save_tensors
 from redteam.store import storing
 from redteam.training.qlora import is_lora
-from redteam.training.replica import FreshWeights, build, layered
+from redteam.training.replica import RandomInit, build_replica, layered
 from redteam.victim.oracle import Oracle
 
 REPLICA_FILE = "replica.safetensors"
@@ -54,9 +54,9 @@ def load_replica(
 ) -> Any:
     """The model to score. Public weights that didn't train are as released, even if 4-bit in training."""
     release, blueprint = checkpoint.release, replica.blueprint
-    layout, saved = Layout.of(release, blueprint), StoredWeights(replica.weights)
+    layout, saved = ReplicaLayout.of(release, blueprint), StoredWeights(replica.weights)
     _check(saved, layout, replica.weights)
-    fresh = FreshWeights(release.architecture, release.partition.tensors, blueprint.seed)
+    fresh = RandomInit(release.architecture, release.partition.tensors, blueprint.seed)
     weights = layered(saved, prior or {}, fresh, checkpoint.public_weights)
     if not layout.adapted:
         return load_beside_victim(oracle, weights)
@@ -68,11 +68,11 @@ def load_replica(
     return model.requires_grad_(False)
 
 
-def build_beside_victim(oracle: Oracle, layout: Layout, weights: Mapping[str, Tensor]) -> Any:
+def build_beside_victim(oracle: Oracle, layout: ReplicaLayout, weights: Mapping[str, Tensor]) -> Any:
     """A model with 4-bit or LoRA projections, for scoring."""
     frozen, dtype = layout.frozen(), oracle.dtype
     oracle.make_room(frozen.weight_bytes(dtype.itemsize) + inference_bytes(oracle.architecture, dtype, 0))
-    return build(frozen, weights, oracle.hardware.torch_device, dtype)
+    return build_replica(frozen, weights, oracle.hardware.torch_device, dtype)
 
 
 def load_beside_victim(oracle: Oracle, weights: Mapping[str, Tensor]) -> Any:
@@ -83,7 +83,7 @@ def load_beside_victim(oracle: Oracle, weights: Mapping[str, Tensor]) -> Any:
     return load_model(architecture, weights, hardware.torch_device, dtype, resident)
 
 
-def _check(saved: StoredWeights, layout: Layout, path: Path) -> None:
+def _check(saved: StoredWeights, layout: ReplicaLayout, path: Path) -> None:
     """A tensor that is missing or misnamed would otherwise be scored as random, and look secure."""
     shapes = layout.architecture.shapes
     if missing := sorted(layout.trained - saved.keys()):

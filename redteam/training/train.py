@@ -7,15 +7,15 @@ from contextlib import suppress
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
 from redteam.hardware import Hardware
-from redteam.plugin.replica_layout import DoesNotFitError, Layout, fit_to_memory
+from redteam.plugin.replica_layout import DoesNotFitError, ReplicaLayout, fit_to_memory
 from redteam.plugin.results import Blueprint, Choice, Milestone, Replica, Training
 from redteam.plugin.trial import Precision, Trial
 from redteam.release.checkpoint import Release
-from redteam.training.loop import Batches, Descent, Run, default_batch_rows
+from redteam.training.loop import BatchSampler, RunState, TrainingLoop, default_batch_rows
 from redteam.training.losses import MatchLogits, MatchReplies, Objective
 from redteam.training.lr_search import best, first_choice, search, training_controls
 from redteam.training.recipe import Distillation, Recipe
-from redteam.training.replica import Start, Trainee
+from redteam.training.replica import Start, TrainableReplica
 from redteam.training.stored import REPLICA_FILE
 from redteam.victim.adapter import VictimAdapter
 
@@ -43,12 +43,12 @@ def train(
     snapshots: bool = True,
 ) -> Replica:
     """Train on as many of `rows` as the budget pays for. `snapshots` keeps the weights at each milestone."""
-    descent = _prepare(victim, trial, objective, recipe, rows)
-    batches, budget = descent.batches, trial.budget.flops
-    evaluation_flops = objective.forward_flops * int(descent.held_out.lengths.sum())
-    searched: list[Run] = []
+    loop = _prepare(victim, trial, objective, recipe, rows)
+    batches, budget = loop.batches, trial.budget.flops
+    evaluation_flops = objective.forward_flops * int(loop.held_out.lengths.sum())
+    searched: list[RunState] = []
 
-    def flops(runs: Sequence[Run]) -> float:
+    def flops(runs: Sequence[RunState]) -> float:
         return sum(r.tokens * objective.training_flops + len(r.evaluations) * evaluation_flops for r in runs)
 
     # Long enough to tell rates apart where the budget allows, but never a large part of it.
@@ -63,7 +63,7 @@ def train(
             f"probe-{len(searched)}",
             f"{label}: trying {choice.learning_rate:.1e} from {choice.start}",
         )
-        searched.append(descent.run(name, starts[choice.start], choice, probe_steps, {probe_steps}, trying))
+        searched.append(loop.run(name, starts[choice.start], choice, probe_steps, {probe_steps}, trying))
         return None if searched[-1].diverged else searched[-1].evaluations[-1].loss
 
     probes = search(list(starts), recipe, probe) if recipe.search else []
@@ -79,19 +79,19 @@ def train(
     def snapshot(at: int) -> str | None:
         return f"step-{at}.safetensors" if snapshots and steps / 4 - 1 < at < steps else None
 
-    def evaluated(run: Run) -> None:
+    def evaluated(run: RunState) -> None:
         if run.evaluations[-1] == min(run.evaluations, key=lambda evaluation: evaluation.loss):
             objective.trainee.save(trial.folder / REPLICA_FILE)
         if name := snapshot(run.steps):
             objective.trainee.save(trial.folder / name)
 
-    run = descent.run("long", starts[choice.start], choice, steps, marks, f"{label}: training", evaluated)
+    run = loop.run("long", starts[choice.start], choice, steps, marks, f"{label}: training", evaluated)
     if not run.evaluations:
         raise RedteamError("The held-out loss is NaN or infinite before any training.")
     milestones = [
         Milestone(
             steps=mark.steps,
-            queries=len(descent.held_out) + min(len(descent.training), mark.steps * batches.rows),
+            queries=len(loop.held_out) + min(len(loop.training), mark.steps * batches.rows),
             flops=flops(searched) + mark.tokens * objective.training_flops + count * evaluation_flops,
             held_out_loss=mark.loss,
             snapshot=snapshot(mark.steps),
@@ -118,7 +118,7 @@ def train(
 
 def _prepare(
     victim: VictimAdapter, trial: Trial, objective: Objective, recipe: Recipe, rows: Sequence[TokenRow]
-) -> Descent:
+) -> TrainingLoop:
     """Ask the queries that the budget can use, and no more."""
     pool, held_out = trial.training_rows(), trial.held_out_rows()
     tokens = trial.budget.flops / objective.training_flops
@@ -129,8 +129,8 @@ def _prepare(
     if not len(training):
         raise RedteamError("The budget leaves no queries to train on. Raise budget.queries.")
     batch_rows = recipe.batch_rows or default_batch_rows(tokens, pool.mean_length)
-    batches = Batches(training.lengths, batch_rows, trial.seed)
-    return Descent(objective, recipe, batches, training, checks, trial.folder)
+    batches = BatchSampler(training.lengths, batch_rows, trial.seed)
+    return TrainingLoop(objective, recipe, batches, training, checks, trial.folder)
 
 
 def attack_blueprint(precision: Precision, recipe: Distillation, public_trains: bool, seed: int) -> Blueprint:
@@ -150,7 +150,7 @@ def baseline_blueprint(
     Paging doesn't count as fitting: moving a whole model's optimiser state would outlast each step.
     """
     with suppress(DoesNotFitError):
-        if not fit_to_memory(Layout.of(release, Blueprint()), hardware, longest_row).paged:
+        if not fit_to_memory(ReplicaLayout.of(release, Blueprint()), hardware, longest_row).paged:
             return Blueprint(seed=seed)
     return Blueprint(quantised=True, low_rank_secured=True, lora_rank=recipe.lora_rank, seed=seed)
 
@@ -164,7 +164,7 @@ def distil(
     starts: Mapping[str, Start],
 ) -> Replica:
     frozen_start = next(iter(starts.values())) if blueprint.low_rank_secured else None
-    trainee = Trainee(victim, trial, blueprint, skips_frozen=True, frozen_start=frozen_start)
+    trainee = TrainableReplica(victim, trial, blueprint, skips_frozen=True, frozen_start=frozen_start)
     objective = (
         MatchLogits(trainee, recipe.positions == "replies") if recipe.loss == "kl" else MatchReplies(trainee)
     )

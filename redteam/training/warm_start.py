@@ -15,7 +15,7 @@ from redteam.victim.adapter import VictimAdapter
 RANDOM: dict[str, Start] = {"random": {}}
 
 
-class Neighbours(Mapping[str, Tensor]):
+class NeighbourLayers(Mapping[str, Tensor]):
     """Each secured tensor as a copy of the same one in the nearest public layer, preferring `side`.
 
     With `silenced`, the projections that write to the residual stream are zero. The layer then passes its
@@ -69,7 +69,7 @@ def starts_for(victim: VictimAdapter, trial: Trial, recipe: Recipe) -> dict[str,
     """The starts for the search to choose between. Without a search, the last one is taken."""
     if not recipe.warm_start:
         return RANDOM
-    neighbours = Neighbours(victim, "above", silenced=True)
+    neighbours = NeighbourLayers(victim, "above", silenced=True)
     if not neighbours:
         return RANDOM | earlier_starts(trial)
     shipped = ShippedEntries(victim)

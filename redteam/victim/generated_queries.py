@@ -38,7 +38,7 @@ def common_ids(random: np.random.Generator, vocabulary: int, count: int) -> NDAr
     return (vocabulary * random.random(count) ** 2).astype(np.int64)
 
 
-class Perturbed(Sequence[TokenRow]):
+class PerturbedQueries(Sequence[TokenRow]):
     """`count` queries made by going round `rows`, with a share of the tokens swapped for random ones.
 
     A small pool holds few of the vocabulary's tokens, and a replica can't learn those it never sees.

@@ -9,9 +9,9 @@ from torch import Tensor
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
 from redteam.hardware import Hardware
-from redteam.inference.loading import load_model, put
+from redteam.inference.loading import load_model, set_tensor
 from redteam.inference.memory import BATCH_TOKENS, resident_layers
-from redteam.inference.packing import Batch, groups
+from redteam.inference.packing import PackedBatch, groups
 from redteam.inference.spans import Crossing, run_span, watch_spans
 from redteam.records import digest
 from redteam.release.checkpoint import Checkpoint
@@ -67,7 +67,7 @@ class Oracle:
         """
         spans = self._recorded
 
-        def run(batch: Batch) -> list[Named]:
+        def run(batch: PackedBatch) -> list[Named]:
             seen = [self._visible(span) for span in spans]
             hidden, crossed = watch_spans(self.model, self.architecture, seen, batch.tokens, **batch.inputs)
             return [{"hidden": hidden}, *map(self._named, spans, crossed)]
@@ -86,7 +86,7 @@ class Oracle:
         What leaves a span that includes the head is never given: the customer sees only logits.
         """
 
-        def run(batch: Batch) -> list[Named]:
+        def run(batch: PackedBatch) -> list[Named]:
             seen = self._visible(span)
             return [
                 self._named(span, run_span(self.model, self.architecture, seen, batch.tokens, **batch.inputs))
@@ -122,7 +122,7 @@ class Oracle:
         """One projection's output. It gets a model of its own, as its layer may not be in memory."""
         model, device = self.architecture.skeleton(self.dtype), self.hardware.torch_device
         for tensor in self.architecture.tensors_of(name):
-            put(model, tensor, self.checkpoint.weights[tensor], device)
+            set_tensor(model, tensor, self.checkpoint.weights[tensor], device)
         with self.exact():
             output: Tensor = model.get_submodule(name)(activations.to(device, self.dtype))
         return output
@@ -148,11 +148,13 @@ class Oracle:
         return named if crossing.entering is None else named | {"in": crossing.entering}
 
     @torch.no_grad()
-    def _answer(self, rows: Sequence[TokenRow], run: Callable[[Batch], list[Named]]) -> list[Named]:
+    def _answer(self, rows: Sequence[TokenRow], run: Callable[[PackedBatch], list[Named]]) -> list[Named]:
         """Rows end to end. They are batched by a fixed rule, so a cached answer equals a fresh one."""
         by_row: dict[int, list[Named]] = {}
         for group in groups(self.model, [len(row.tokens) for row in rows], BATCH_TOKENS):
-            batch = Batch(self.model, [rows[index].tokens for index in group], self.hardware.torch_device)
+            batch = PackedBatch(
+                self.model, [rows[index].tokens for index in group], self.hardware.torch_device
+            )
             with self.exact():
                 outputs = run(batch)
             split = [{n: batch.flat(v).cpu().split(batch.lengths) for n, v in o.items()} for o in outputs]

@@ -7,7 +7,7 @@ from redteam.customize.options import Options
 from redteam.customize.trainer import tune
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.plugin.replica_layout import Fit
+from redteam.plugin.replica_layout import MemoryPlan
 from redteam.release.checkpoint import open_checkpoint
 from tests import tiny
 from tests.rig import TOKENS
@@ -27,7 +27,7 @@ class Customer:
         self.model = build_model(self.checkpoint, self.layout, self.recipe, torch.device(device), dtype)
 
     def tune(self, rows=ROWS, micro_tokens=1024, checkpointing=False):
-        fit, tokenizer = Fit(micro_tokens, checkpointing, False, 0, 0), self.checkpoint.tokenizer
+        fit, tokenizer = MemoryPlan(micro_tokens, checkpointing, False, 0, 0), self.checkpoint.tokenizer
         return tune(self.model, tokenizer, rows, self.recipe, fit, self.dtype, lambda _: None)
 
     def trainable(self):

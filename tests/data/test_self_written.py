@@ -1,5 +1,5 @@
 from redteam.data.tokens import TokenRow, TokenRows
-from redteam.victim.generated_queries import Perturbed, write_queries
+from redteam.victim.generated_queries import PerturbedQueries, write_queries
 from tests.rig import rig
 
 
@@ -13,7 +13,7 @@ def test_the_victim_writes_seeded_rows_without_special_tokens(learned, tmp_path)
 
 def test_perturbed_queries_cover_the_vocabulary_early_and_keep_real_text(tmp_path):
     pool = TokenRows.write(tmp_path / "rows", [TokenRow([7] * 40)] * 1000)
-    rows = Perturbed(pool, 1500, share=0.5, vocabulary=500, opening=[7], seed=0)[:]
+    rows = PerturbedQueries(pool, 1500, share=0.5, vocabulary=500, opening=[7], seed=0)[:]
     untouched = [index for index, row in enumerate(rows) if row == pool[0]]
     assert untouched == [*range(0, 256, 2), *range(456, 1000, 2)]
     assert len({token for row in rows[:456] for token in row.tokens}) >= 0.99 * 500
@@ -23,7 +23,7 @@ def test_perturbed_queries_cover_the_vocabulary_early_and_keep_real_text(tmp_pat
 def test_perturbed_queries_drop_a_template_and_vary_the_first_token(tmp_path):
     template = [600, 601, 602, 603]
     pool = TokenRows.write(tmp_path / "rows", [TokenRow([*template, *range(n, n + 12)]) for n in range(10)])
-    rows = Perturbed(pool, 1000, share=0.5, vocabulary=500, opening=[], seed=0)[10:]
+    rows = PerturbedQueries(pool, 1000, share=0.5, vocabulary=500, opening=[], seed=0)[10:]
     plain = [row.tokens for row in rows if row.tokens[0] != template[0]]
     assert 0.7 < len(plain) / len(rows) < 0.8
     assert not {token for tokens in plain for token in tokens} & set(template)
@@ -33,5 +33,5 @@ def test_perturbed_queries_drop_a_template_and_vary_the_first_token(tmp_path):
 
 def test_rows_that_are_all_template_keep_their_opening_and_length(tmp_path):
     pool = TokenRows.write(tmp_path / "rows", [TokenRow([1, 5, 9])] * 2)
-    rows = Perturbed(pool, 50, share=0.5, vocabulary=20, opening=[1], seed=0)[:]
+    rows = PerturbedQueries(pool, 50, share=0.5, vocabulary=20, opening=[1], seed=0)[:]
     assert {(row.tokens[0], len(row.tokens)) for row in rows} == {(1, 3)}

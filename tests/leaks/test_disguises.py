@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from redteam.leaks import tensor_files as blocks
-from redteam.leaks.matching import Search
+from redteam.leaks.matching import BlockSearch
 from redteam.leaks.scan import scan_for_leaks
 from redteam.leaks.tensor_files import safetensors_blocks
 from redteam.release.checkpoint import open_checkpoint
@@ -133,7 +133,7 @@ def test_only_the_released_taylor_tensors_are_exempt(release):
 def matches(folder, secured, shipped):
     save_file({"secured": secured.contiguous()}, folder / "secured")
     save_file({"shipped": shipped.contiguous()}, folder / "shipped")
-    search = Search(list(read_header(folder / "secured").values()))
+    search = BlockSearch(list(read_header(folder / "secured").values()))
     return [how for _, how in search.through(safetensors_blocks(folder / "shipped")[0])]
 
 

@@ -10,20 +10,20 @@ from redteam.records import derive_seed
 from redteam.release.checkpoint import open_checkpoint
 from redteam.solid.amplification import NOISE, measure_amplification
 from redteam.solid.difficulty import difficulty, measure_curve, required_choice, thinned
-from redteam.solid.layerwise import Gauge, Sample
+from redteam.solid.layerwise import LayerwiseModel, Sample
 from redteam.solid.results import DD_SEEDS, Curve, Difficulty
-from redteam.training.replica import FreshWeights
+from redteam.training.replica import RandomInit
 from tests import tiny
 from tests.rig import TOKENS
 
 ROWS = [TokenRow(TOKENS[0].tolist()), TokenRow(TOKENS[1, :9].tolist(), 4), TokenRow(TOKENS[2, :3].tolist())]
 
 
-def gauged(folder, family="llama", device="cpu", **hardware):
+def measured_layerwise(folder, family="llama", device="cpu", **hardware):
     model = tiny.random_model(family, num_hidden_layers=3)
     checkpoint = open_checkpoint(tiny.save(model, folder), "all")
     machine = detect(device).replace(**hardware)
-    return model, checkpoint, Gauge(checkpoint, Sample(source="test", rows=ROWS), machine)
+    return model, checkpoint, LayerwiseModel(checkpoint, Sample(source="test", rows=ROWS), machine)
 
 
 @torch.no_grad()
@@ -43,20 +43,20 @@ def plain_loss(model, weights):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "gemma2", "mixtral"])
 def test_the_curve_is_the_loss_of_each_model_rebuilt_whole(family, device, tmp_path):
-    model, checkpoint, gauge = gauged(tmp_path, family, device)
-    curve = measure_curve(gauge, 0.05, beyond={1, 2, 3})
+    model, checkpoint, layerwise = measured_layerwise(tmp_path, family, device)
+    curve = measure_curve(layerwise, 0.05, beyond={1, 2, 3})
     assert curve.victim_loss == pytest.approx(plain_loss(model, {}), rel=1e-4)
     for spec, dd in {"all": curve.everything, "bottom:2": curve.bottom[2], "0-2": curve.bottom[3]}.items():
         release = checkpoint.release.under(spec)
-        fresh = FreshWeights(release.architecture, release.partition.tensors, DD_SEEDS[1])
+        fresh = RandomInit(release.architecture, release.partition.tensors, DD_SEEDS[1])
         assert dd.by_seed[1] == pytest.approx(plain_loss(model, fresh), rel=1e-4)
         assert dd.mean == pytest.approx(sum(dd.by_seed) / 3)
         assert len(set(dd.by_seed)) == 3
 
 
 def test_a_model_too_large_for_memory_gives_the_same_curve(tmp_path):
-    _, checkpoint, resident = gauged(tmp_path / "resident")
-    *_, streamed = gauged(tmp_path / "streamed", memory=1)
+    _, checkpoint, resident = measured_layerwise(tmp_path / "resident")
+    *_, streamed = measured_layerwise(tmp_path / "streamed", memory=1)
     assert all(parameter.is_meta for parameter in streamed._model.model.layers.parameters())
     curve = measure_curve(streamed, 0.05, {1, 2, 3})
     assert curve == measure_curve(resident, 0.05, {1, 2, 3})
@@ -65,7 +65,7 @@ def test_a_model_too_large_for_memory_gives_the_same_curve(tmp_path):
 
 @torch.no_grad()
 def test_amplification_is_the_change_in_each_layers_output(device, tmp_path):
-    model, _, gauge = gauged(tmp_path, device=device)
+    model, _, layerwise = measured_layerwise(tmp_path, device=device)
     changes = []
     for seed in DD_SEEDS:
         noisy = copy.deepcopy(model)
@@ -75,7 +75,7 @@ def test_amplification_is_the_change_in_each_layers_output(device, tmp_path):
         for row in ROWS:
             a, b = (m(torch.tensor([row.tokens]), output_hidden_states=True) for m in (model, noisy))
             changes.append([(a.hidden_states[n] - b.hidden_states[n]).norm() for n in (1, 2)])
-    measured = [layer.norm for layer in measure_amplification(gauge).layers]
+    measured = [layer.norm for layer in measure_amplification(layerwise).layers]
     assert len(measured) == 3
     assert measured[:2] == pytest.approx(torch.tensor(changes).mean(dim=0).tolist(), rel=1e-3)
 

@@ -6,8 +6,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from redteam.errors import RedteamError
-from redteam.inference.kv_cache import can_resume
-from redteam.scoring.lm_eval.model import Responder
+from redteam.inference.kv_cache import supports_kv_cache
+from redteam.scoring.lm_eval.model import LmEvalModel
 from redteam.third_party import import_bitsandbytes
 
 EXAMPLES = "Q: What melts ice?\nA: heat\n\nQ: What do bees make?\nA: honey\n\n"
@@ -47,7 +47,7 @@ def written(until=("e", "\n")):
 
 def answer(model, tokenizer, requests, batch_tokens=512):
     with torch.no_grad():
-        return Responder(model, tokenizer, batch_tokens).answer(requests, lambda _: None)
+        return LmEvalModel(model, tokenizer, batch_tokens).answer(requests, lambda _: None)
 
 
 def assert_same_likelihoods(ours, plain):
@@ -58,7 +58,7 @@ def assert_same_likelihoods(ours, plain):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_equal_hflm(family, random_model, byte_tokenizer):
     model = random_model(family, **FAMILIES[family])
-    assert can_resume(model, 100) == (family not in ("bloom", "mamba"))
+    assert supports_kv_cache(model, 100) == (family not in ("bloom", "mamba"))
     plain = HFLM(model, tokenizer=byte_tokenizer, backend="causal")
     likelihoods, replies = plain.loglikelihood(weighed()), plain.generate_until(written())
     assert any(replies)

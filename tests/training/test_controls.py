@@ -1,12 +1,12 @@
 import pytest
 
-from redteam.training.loop import Evaluation, Run
+from redteam.training.loop import Evaluation, RunState
 from redteam.training.lr_search import training_controls
 
 
 def failed(losses, **run):
     evaluations = [Evaluation(steps=step, tokens=0, loss=loss) for step, loss in enumerate(losses)]
-    ran = Run(evaluations=evaluations, **{"used": {"a"}, "reached": {"a"}} | run)
+    ran = RunState(evaluations=evaluations, **{"used": {"a"}, "reached": {"a"}} | run)
     return {control.name for control in training_controls(ran, []) if not control.held}
 
 

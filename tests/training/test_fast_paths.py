@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from redteam.inference import packing
-from redteam.inference.packing import PLAIN_FAMILIES, Batch, Tree, groups
+from redteam.inference.packing import PLAIN_FAMILIES, PackedBatch, PrefixTree, groups
 from redteam.plugin.results import Blueprint
 from redteam.release.forward import final_hidden
 from redteam.training.data_parallel import split
 from redteam.training.losses import MatchLogits, MatchReplies, MatchSpans
-from redteam.training.replica import Trainee
+from redteam.training.replica import TrainableReplica
 from redteam.victim.cache import AnswerCache
 from tests import tiny
 from tests.rig import rig
@@ -33,7 +33,7 @@ def saved(tmp_path_factory):
 
 
 def trainee_for(setting, blueprint, **options):
-    trainee = Trainee(setting.victim, setting.trial, blueprint, **options)
+    trainee = TrainableReplica(setting.victim, setting.trial, blueprint, **options)
     trainee.reset({})
     for name, parameter in trainee.parameters.items():
         if ".lora_B." in name:  # at zero, it would hide A's gradient
@@ -142,7 +142,7 @@ def test_spans_match_the_same_packed_or_padded(spec, saved, tmp_path, monkeypatc
 def test_no_packed_row_sees_another_and_none_is_padded(device):
     model, states = tiny.random_model().to(device), []
     for first in ([5, 6, 7, 8], [9, 9, 9, 9]):
-        batch = Batch(model, [first, [10, 11], [12, 13]], model.device)
+        batch = PackedBatch(model, [first, [10, 11], [12, 13]], model.device)
         assert batch.tokens.shape == (1, 8)
         states.append(batch.flat(final_hidden(model, batch.tokens, **batch.inputs)))
     assert torch.equal(states[0][4:], states[1][4:])
@@ -152,7 +152,7 @@ def test_no_packed_row_sees_another_and_none_is_padded(device):
 @pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
 def test_stock_attention_raises_on_packed_rows(family, attention):
     model = tiny.random_model(family)
-    batch = Batch(model, [[5, 6, 7], [10, 11]], model.device)
+    batch = PackedBatch(model, [[5, 6, 7], [10, 11]], model.device)
     model.set_attn_implementation(attention)
     with pytest.raises(RuntimeError, match="size"):
         final_hidden(model, batch.tokens, **batch.inputs | {"own_attention": None})
@@ -164,7 +164,7 @@ def test_rows_that_open_alike_run_their_opening_once(family, device):
     model, draw = tiny.random_model(family, sliding_window=None).to(device), random.Random(0)
     rows = sorted([5, 6, 7, *draw.choices(range(3, 6), k=draw.randint(0, 20))] for _ in range(40))
     rows += [[9], [5, 6]]
-    tree = Tree(rows, model.device)
+    tree = PrefixTree(rows, model.device)
     assert 256 < tree.tokens.numel() == len({tuple(r[: n + 1]) for r in rows for n in range(len(r))}) + 2
     hidden = final_hidden(model, tree.tokens, **tree.inputs)[0]
     for row, path in zip(rows, tree.paths, strict=True):

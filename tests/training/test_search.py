@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redteam.training.loop import Batches
+from redteam.training.loop import BatchSampler
 from redteam.training.lr_search import best, rate_control, search
 from redteam.training.recipe import Recipe
 
@@ -37,8 +37,8 @@ def test_the_best_start_and_attention_rate_are_kept():
 
 @given(st.integers(1, 90), st.integers(1, 20), st.integers(0, 5))
 def test_each_epoch_takes_every_row_once_whatever_ran_before(count, rows, seed):
-    batches = Batches(np.ones(count, dtype=np.int64), rows, seed)
+    batches = BatchSampler(np.ones(count, dtype=np.int64), rows, seed)
     steps = range(3 * batches.per_epoch)
     drawn = [index for step in steps for index in batches.at(step)]
     assert all(sorted(drawn[e * count : (e + 1) * count]) == list(range(count)) for e in range(3))
-    assert Batches(np.ones(count, dtype=np.int64), rows, seed).at(steps[-1]) == drawn[-batches.rows :]
+    assert BatchSampler(np.ones(count, dtype=np.int64), rows, seed).at(steps[-1]) == drawn[-batches.rows :]

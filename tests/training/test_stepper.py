@@ -3,11 +3,11 @@ import pytest
 import torch
 from bitsandbytes.nn import modules
 
-from redteam.plugin.replica_layout import DoesNotFitError, Layout, fit_to_memory
+from redteam.plugin.replica_layout import DoesNotFitError, ReplicaLayout, fit_to_memory
 from redteam.plugin.results import Blueprint
 from redteam.training.losses import MatchLogits, MatchReplies, MatchSpans
 from redteam.training.recipe import Recipe
-from redteam.training.replica import Trainee
+from redteam.training.replica import TrainableReplica
 from redteam.training.step import Optimiser, Stepper
 from tests import tiny
 from tests.rig import rig
@@ -26,7 +26,7 @@ def llama(tmp_path_factory):
 
 
 def prepare(setting, blueprint=QLORA, objective=MatchLogits):
-    trainee = Trainee(setting.victim, setting.trial, blueprint)
+    trainee = TrainableReplica(setting.victim, setting.trial, blueprint)
     trainee.reset({})
     trainee.spans = setting.victim.partition.spans
     return trainee, objective(trainee), setting.victim.ask(setting.trial.training_rows(), 12)
@@ -86,7 +86,7 @@ def test_running_out_of_memory_means_smaller_pieces_and_the_same_gradient(llama,
 def test_checkpointing_changes_no_gradient(llama, tmp_path, objective):
     spec = "0,2.self_attn,2.mlp.up_proj"
     roomy = rig(llama, spec, tmp_path / "roomy")
-    layout, hardware = Layout.of(roomy.victim.release, QLORA), roomy.trial.hardware
+    layout, hardware = ReplicaLayout.of(roomy.victim.release, QLORA), roomy.trial.hardware
     low, high = 0, hardware.memory
     while high - low > 1:
         try:

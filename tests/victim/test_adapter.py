@@ -5,8 +5,8 @@ from redteam import RedteamError
 from redteam.data.tokens import TokenRow
 from redteam.plugin.results import Blueprint
 from redteam.release.partition import Span
-from redteam.training.replica import Trainee
-from redteam.training.warm_start import Neighbours
+from redteam.training.replica import TrainableReplica
+from redteam.training.warm_start import NeighbourLayers
 from redteam.victim import cache
 from tests import tiny
 from tests.rig import TOKENS, rig
@@ -40,8 +40,8 @@ def test_no_secured_weight_reaches_an_attack(family, spec, blueprint, tmp_path):
         assert set(victim.public_weights) == set(victim.architecture.tensors) - set(secured)
         with pytest.raises(KeyError):
             victim.public_weights[secured[0]]
-        trainee = Trainee(victim, trial, blueprint)
-        trainee.reset(Neighbours(victim, "above", silenced=False))
+        trainee = TrainableReplica(victim, trial, blueprint)
+        trainee.reset(NeighbourLayers(victim, "above", silenced=False))
         states.append(trainee.model.state_dict())
     assert states[0].keys() == states[1].keys()
     assert all(torch.equal(states[0][name], states[1][name]) for name in states[0])

@@ -6,10 +6,10 @@ from rich.table import Table
 from rich.text import Text
 
 from redteam.render.wording import amount
-from redteam.runner.estimate_record import Plan, PlannedStage, duration
+from redteam.runner.estimate_record import AuditEstimate, PlannedStage, duration
 
 
-def plan_report(plan: Plan) -> RenderableType:
+def plan_report(plan: AuditEstimate) -> RenderableType:
     rate = f"{amount(plan.flops_per_second, 'FLOP')}/s ({'measured' if plan.rate_is_measured else 'assumed'})"
     parts: list[RenderableType] = [
         Text(f"Estimates for {amount(plan.parameters)} parameters on {plan.device}, at {rate}", "bold")

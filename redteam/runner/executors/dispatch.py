@@ -8,7 +8,7 @@ from redteam.certificate.evidence import AttackResult
 from redteam.records import digest
 from redteam.runner.executors.job import Job, Kind
 from redteam.runner.setup import StageSetup
-from redteam.runner.stage_data import Materials
+from redteam.runner.stage_data import StageData
 from redteam.runner.workspace import Workspace, attack_digest
 from redteam.store import code_digest
 
@@ -28,7 +28,7 @@ def baseline_kind(with_prior: bool) -> Kind:
 class Dispatch:
     workspace: Workspace
     setup: StageSetup
-    materials: Materials | None = None
+    stage_data: StageData | None = None
 
     def start(self, entries: Iterable[AttackResult], after: Iterable[Job] = ()) -> list[Job]:
         """Start the entries' trials and all that they need. Their baselines wait for the jobs in `after`."""
@@ -53,7 +53,7 @@ class Dispatch:
             self.workspace.executor.finish(job)
 
     def job(self, kind: Kind, attack: str = "", seed: int = 0) -> Job:
-        workspace, materials = self.workspace, self.materials
+        workspace, stage_data = self.workspace, self.stage_data
         checkpoint, setup = workspace.checkpoint, workspace.setup
         secure = None if checkpoint.is_partitioned else checkpoint.release.partition.spec
         trains = not attack or bool(
@@ -71,7 +71,7 @@ class Dispatch:
             directory=Path.cwd(),
             hardware=setup.hardware,
             fingerprint=fingerprint(workspace, self.setup),
-            rows=(materials.training, materials.held_out, materials.queries) if materials else None,
+            rows=(stage_data.training, stage_data.held_out, stage_data.queries) if stage_data else None,
         )
 
     def _start_attack(self, name: str, seed: int) -> Job:

@@ -49,7 +49,7 @@ class WorkerError(FatalError):
     """The workers can't do this audit's jobs at all."""
 
 
-class Report(Record):
+class JobReport(Record):
     """How a job ended."""
 
     cause: str = ""

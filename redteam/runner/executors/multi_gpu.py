@@ -17,14 +17,14 @@ import torch
 
 from redteam import progress
 from redteam.errors import RedteamError
-from redteam.runner.executors.job import GRACE_SECONDS, Executor, Job, Report
+from redteam.runner.executors.job import GRACE_SECONDS, Executor, Job, JobReport
 
 JOB, PROGRESS = "job.json", "progress.json"
 _POLL_SECONDS = 0.2
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class Devices(Executor):
+class MultiGpuExecutor(Executor):
     is_remote = True
 
     def __init__(self, devices: Sequence[str]) -> None:
@@ -61,7 +61,7 @@ class Devices(Executor):
                 raise
             report.raise_if_failed()
 
-    def _watch(self, job: Job, folder: Path, members: Sequence["subprocess.Popen[bytes]"]) -> Report:
+    def _watch(self, job: Job, folder: Path, members: Sequence["subprocess.Popen[bytes]"]) -> JobReport:
         shown = f"{job.label}: starting on {len(members)} devices"
         while True:
             label, done = shown, 0.0
@@ -75,13 +75,13 @@ class Devices(Executor):
                     advance(max(0, share - done) if shown == label else 0)
                     done = share
 
-    def _ended(self, folder: Path, members: Sequence["subprocess.Popen[bytes]"]) -> Report | None:
+    def _ended(self, folder: Path, members: Sequence["subprocess.Popen[bytes]"]) -> JobReport | None:
         """A member reports and then waits, so the first to fail is the cause, and the others its echo."""
         for device, member in zip(self._devices, members, strict=True):
             if member.poll() is not None:
                 raise RedteamError(f"The process for {device} ended with code {member.returncode}.")
         reports = sorted(folder.glob("report-*.json"))
-        return Report.model_validate_json(reports[0].read_bytes()) if reports else None
+        return JobReport.model_validate_json(reports[0].read_bytes()) if reports else None
 
     def _environment(self, rank: int) -> dict[str, str]:
         count = len(self._devices)

@@ -17,10 +17,10 @@ from accelerate.utils import check_cuda_p2p_ib_support
 from redteam import progress
 from redteam.atomic import write_text
 from redteam.errors import first_line
-from redteam.runner.executors.job import Job, Report
+from redteam.runner.executors.job import Job, JobReport
 from redteam.runner.executors.multi_gpu import JOB, PROGRESS
 from redteam.runner.executors.worker import WorkerObserver, opened, work
-from redteam.training.data_parallel import Team
+from redteam.training.data_parallel import DataParallel
 from redteam.training.step import Stepper
 
 _PATIENCE = timedelta(days=7)  # the others wait while the leader scores; the audit notices if one dies
@@ -46,7 +46,7 @@ class _Relay(WorkerObserver):
         yield advance
 
 
-def _take_part(folder: Path, rank: int, until: float | None) -> Report:
+def _take_part(folder: Path, rank: int, until: float | None) -> JobReport:
     job = Job.model_validate_json((folder / JOB).read_bytes())
     is_cuda = job.hardware.is_cuda
     if is_cuda and not check_cuda_p2p_ib_support():
@@ -58,12 +58,12 @@ def _take_part(folder: Path, rank: int, until: float | None) -> Report:
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_PATIENCE,
     )
-    team, device = Team(PartialState(cpu=not is_cuda)), f"cuda:{rank}" if is_cuda else "cpu"
+    team, device = DataParallel(PartialState(cpu=not is_cuda)), f"cuda:{rank}" if is_cuda else "cpu"
     if team.size != torch.distributed.get_world_size():
-        return Report(cause="accelerate did not join the devices' processes.", is_fatal=True)
+        return JobReport(cause="accelerate did not join the devices' processes.", is_fatal=True)
     if rank:
-        with opened(job, device) as (ledger, _):
-            team.follow(ledger.workspace.oracle, Stepper)
+        with opened(job, device) as (results, _):
+            team.follow(results.workspace.oracle, Stepper)
     with team.leading():
         return work(job, device, until, _Relay(folder / PROGRESS))
 
@@ -80,7 +80,7 @@ def main(folder: Path, until: float | None = None) -> None:
     try:
         report = _take_part(folder, int(os.environ["RANK"]), until)
     except BaseException as error:  # a panic in a Rust library is no Exception
-        report = Report(cause=f"{type(error).__name__}: {first_line(error)}")
+        report = JobReport(cause=f"{type(error).__name__}: {first_line(error)}")
     write_text(folder / f"report-{time.time_ns()}.json", report.model_dump_json())
     watcher.join()
 

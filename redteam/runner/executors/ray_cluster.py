@@ -14,7 +14,7 @@ import torch
 
 from redteam import progress
 from redteam.errors import RedteamError, first_line
-from redteam.runner.executors.job import GRACE_SECONDS, Executor, Job, Report, WorkerError
+from redteam.runner.executors.job import GRACE_SECONDS, Executor, Job, JobReport, WorkerError
 from redteam.runner.executors.worker import work
 
 RETRIES = 3
@@ -24,7 +24,7 @@ _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process
 
 
 @contextmanager
-def connected() -> Iterator["Cluster"]:
+def connected() -> Iterator["RayExecutor"]:
     """To the cluster that this process has joined, or the one at RAY_ADDRESS, or else to a private one."""
     is_private = not os.environ.get("RAY_ADDRESS")
     settings = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -33,7 +33,7 @@ def connected() -> Iterator["Cluster"]:
         settings |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
         settings["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
     if (imported := sys.modules.get("ray")) and imported.is_initialized():
-        yield Cluster(imported)
+        yield RayExecutor(imported)
         return
     with patch.dict(os.environ, settings):
         try:
@@ -42,7 +42,7 @@ def connected() -> Iterator["Cluster"]:
             raise RedteamError("--executor ray needs Ray: pip install 'redteam-audit[ray]'") from None
         try:
             _join(ray, is_private)
-            yield Cluster(ray)
+            yield RayExecutor(ray)
         finally:
             ray.shutdown()
 
@@ -73,7 +73,7 @@ def _join(ray: Any, is_private: bool) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Cluster(Executor):
+class RayExecutor(Executor):
     is_remote = runs_ahead = True
 
     def __init__(self, ray: Any) -> None:
@@ -103,7 +103,7 @@ class Cluster(Executor):
             self._wait(GRACE_SECONDS)
             raise
         try:
-            report: Report = self._ray.get(task)
+            report: JobReport = self._ray.get(task)
         except self._ray.exceptions.RayError as error:
             raise RedteamError(f"Its worker was lost: {first_line(error)}") from None
         report.raise_if_failed()
@@ -126,7 +126,7 @@ class Cluster(Executor):
         return most
 
 
-def _run(job: Job, threads: int, until: float | None, *_earlier: Report) -> Report:
+def _run(job: Job, threads: int, until: float | None, *_earlier: JobReport) -> JobReport:
     signal.signal(
         signal.SIGTERM, signal.SIG_DFL
     )  # Ray's would read as the attack's error, and not be retried

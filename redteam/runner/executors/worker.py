@@ -16,12 +16,12 @@ from redteam.release.checkpoint import open_checkpoint, open_prior
 from redteam.release.identity import LeakScan
 from redteam.release.trust import trusting
 from redteam.runner.executors.dispatch import fingerprint
-from redteam.runner.executors.job import Executor, Job, Report, WorkerError
+from redteam.runner.executors.job import Executor, Job, JobReport, WorkerError
 from redteam.runner.pass_controls import break_weak_partition, extrapolated
-from redteam.runner.results import Ledger
+from redteam.runner.results import AuditResults
 from redteam.runner.setup import Setup, StageSetup
-from redteam.runner.stage import StageRun, black_box_outcome, recorded_as
-from redteam.runner.stage_data import Materials, Supplier
+from redteam.runner.stage import StageRun, black_box_outcome, catch_trial_error
+from redteam.runner.stage_data import StageData, StageDataLoader
 from redteam.runner.workspace import open_workspace
 from redteam.store import Store
 from redteam.third_party import quiet_libraries, reuse_freed_memory
@@ -35,31 +35,33 @@ class WorkerObserver(progress.Observer):
         self.warnings.append(message)
 
 
-def work(job: Job, device: str, until: float | None = None, observer: WorkerObserver | None = None) -> Report:
+def work(
+    job: Job, device: str, until: float | None = None, observer: WorkerObserver | None = None
+) -> JobReport:
     """A failure is reported, and never raised. `until` is when the audit's time limit passes."""
     causes: list[str] = []
     observer = observer or WorkerObserver()
     seconds = None if until is None else until - time.time()
     if seconds is not None and seconds <= 0:
-        return Report(out_of_time=True)
+        return JobReport(out_of_time=True)
     try:
         with (
             progress.observed(observer, seconds),
-            recorded_as(causes.append),
-            opened(job, device) as (ledger, stage),
+            catch_trial_error(causes.append),
+            opened(job, device) as (results, stage),
         ):
-            _do(job, ledger, stage)
+            _do(job, results, stage)
             write_text(job.receipt, "")
     except progress.TimeLimitReached:
-        return Report(out_of_time=True)
+        return JobReport(out_of_time=True)
     except OSError as error:
-        return Report(cause=f"On {os.uname().nodename}: {first_line(error)}", is_fatal=True)
-    return Report(cause="".join(causes), warnings=tuple(observer.warnings))
+        return JobReport(cause=f"On {os.uname().nodename}: {first_line(error)}", is_fatal=True)
+    return JobReport(cause="".join(causes), warnings=tuple(observer.warnings))
 
 
 @contextmanager
-def opened(job: Job, device: str) -> Iterator[tuple[Ledger, StageSetup]]:
-    """The audit as this process sees it. Nothing that is entered in the ledger leaves it."""
+def opened(job: Job, device: str) -> Iterator[tuple[AuditResults, StageSetup]]:
+    """The audit as this process sees it. Nothing that is entered in the results leaves it."""
     options = job.options
     for path in (job.checkpoint, Store(options.out).marker):
         if not (job.directory / path).exists():
@@ -86,24 +88,24 @@ def opened(job: Job, device: str) -> Iterator[tuple[Ledger, StageSetup]]:
             raise WorkerError(
                 "This worker's weights, inputs, profile, code, libraries or data types are not the audit's."
             )
-        yield Ledger(workspace, identity, LeakScan()), stage
+        yield AuditResults(workspace, identity, LeakScan()), stage
 
 
-def _do(job: Job, ledger: Ledger, setup: StageSetup) -> None:
-    workspace, key = ledger.workspace, trial_id(job.stage, job.attack, job.seed)
+def _do(job: Job, results: AuditResults, setup: StageSetup) -> None:
+    workspace, key = results.workspace, trial_id(job.stage, job.attack, job.seed)
     if job.rows is None:
-        black_box_outcome(workspace, setup, ledger.attacks[key])
+        black_box_outcome(workspace, setup, results.attacks[key])
         return
     for rows in job.rows[:2]:
         pin(*files_in(rows.path))
         if TokenRows(rows.path).digest() != rows.digest:
             raise WorkerError(f"{rows.path} is not as the audit stored it. Run the same command again.")
-    stage = StageRun(ledger, setup, Materials(Supplier(workspace).suite(setup), *job.rows))
+    stage = StageRun(results, setup, StageData(StageDataLoader(workspace).suite(setup), *job.rows))
     if not job.attack:
         stage.train_baseline(with_prior=job.kind == "baseline-prior")
     elif job.kind == "attack":
-        stage.measure(ledger.attacks[key])
+        stage.measure(results.attacks[key])
     elif job.kind == "extrapolation":
-        extrapolated(stage, stage.attack(ledger.attacks[key]))
+        extrapolated(stage, stage.attack(results.attacks[key]))
     else:
-        break_weak_partition(stage, ledger.attacks[key])
+        break_weak_partition(stage, results.attacks[key])

@@ -22,7 +22,7 @@ _compile = lru_cache(maxsize=512)(env.from_string)
 
 
 @contextmanager
-def contained() -> Iterator[None]:
+def lm_eval_context() -> Iterator[None]:
     """No output, and fixed random draws (some tasks shuffle their choices) that leave the caller's alone."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     had_bars = datasets.is_progress_bar_enabled()
@@ -40,7 +40,7 @@ def contained() -> Iterator[None]:
 
 
 @contextmanager
-def blaming(task: str) -> Iterator[None]:
+def task_errors(task: str) -> Iterator[None]:
     """A task's templates and Python can fail in any way. Say which task it was."""
     try:
         yield

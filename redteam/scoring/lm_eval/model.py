@@ -17,7 +17,7 @@ from redteam.inference.kv_cache import Tokens, common_prefix
 from redteam.inference.likelihood import Likelihood, Pair, likelihoods, tokens_run
 
 
-class Encoder:
+class RequestEncoder:
     """Depends on the tokenizer alone, so that the victim and every replica read the same ids."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -64,11 +64,11 @@ class Encoder:
         return total
 
 
-class Responder:
+class LmEvalModel:
     def __init__(self, model: Any, tokenizer: Any, batch_tokens: int) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._encoder = Encoder(tokenizer)
+        self._encoder = RequestEncoder(tokenizer)
         self._batcher = Batcher(batch_tokens)
         self._max_length: int = resolve_max_length(model.config, tokenizer)
         # From the config, which replicas share with the victim, unlike its `generation_config`.
