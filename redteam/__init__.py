@@ -1,9 +1,11 @@
 """Measure how much of a semi-open language model a thief could rebuild."""
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from redteam.aliases import AliasFinder
 from redteam.third_party import disable_telemetry
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ _EXPORTS = {
     "audit": "redteam.runner.audit",
 }
 
+sys.meta_path.append(AliasFinder())
 disable_telemetry()
 # Huge pages for torch's large CPU tensors. Without them, page faults take a sixth of a training step.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
