@@ -3,8 +3,7 @@
 import random
 from itertools import product
 
-from redteam.scoring.stock_index import STOCK
-
+from redteam.scoring.lm_eval.definitions import STOCK
 from tests import tiny
 
 ROWS = 10
