@@ -26,7 +26,7 @@ def atomic_path(target: Path) -> Iterator[Path]:
     try:
         yield partial
         flush(partial)
-        require_unchanged()
+        require_unchanged(listings=False)
         partial.replace(target)
     finally:
         remove(partial)

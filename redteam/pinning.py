@@ -19,21 +19,23 @@ _Stamp = tuple[int, ...] | None
 _Listing = Callable[[], Iterable[Path]]
 
 
+class UntracedChangeError(FatalError):
+    """A file's content changed and its times did not, so there is no telling when."""
+
+
 @dataclass
 class _Pins:
     stamps: dict[Path, _Stamp] = field(default_factory=dict)
     listings: list[tuple[_Listing, set[Path]]] = field(default_factory=list)
     checksums: dict[tuple[Path, str], bytes] = field(default_factory=dict)
-    changed: list[Path] = field(default_factory=list)
+    errors: list[FatalError] = field(default_factory=list)
     """A change is never forgotten, so code that catches the error gains nothing."""
 
-    def refuse(self, changed: Iterable[Path]) -> None:
-        self.changed += changed
-        if self.changed:
-            raise FatalError(
-                f"{self.changed[0]} changed while redteam was using it, so there is no result. "
-                "Run the command again once nothing writes to it."
-            )
+    def refuse(self, changed: Iterable[Path], kind: type[FatalError] = FatalError) -> None:
+        advice = "Run the command again once nothing writes to it."
+        self.errors += [kind(f"{file} changed while redteam was using it. {advice}") for file in changed]
+        if self.errors:
+            raise self.errors[0]
 
 
 _pins: ContextVar[_Pins | None] = ContextVar("pins", default=None)
@@ -44,7 +46,7 @@ _rereading: ContextVar[bool] = ContextVar("rereading", default=False)
 def pinned_inputs() -> Iterator[None]:
     """Pins last until this ends, and outside it nothing is pinned. An inner block keeps the outer's too."""
     outer = _pins.get() or _Pins()
-    token = _pins.set(_Pins(dict(outer.stamps), list(outer.listings), outer.checksums, outer.changed))
+    token = _pins.set(_Pins(dict(outer.stamps), list(outer.listings), outer.checksums, outer.errors))
     try:
         yield
     except Exception:
@@ -73,10 +75,12 @@ def files_in(path: Path) -> list[Path]:
     return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
 
 
-def require_unchanged() -> None:
+def require_unchanged(listings: bool = True) -> None:
+    """Looking for new files in the `listings` is too slow to do before every write."""
     if pins := _pins.get():
         pins.refuse(file for file, first in pins.stamps.items() if stamp(file) != first)
-        pins.refuse(file for listing, known in pins.listings for file in sorted(set(listing()) - known))
+        for listing, known in pins.listings if listings else ():
+            pins.refuse(sorted(set(listing()) - known))
 
 
 def require_same(file: Path, part: str, content: memoryview) -> None:
@@ -86,7 +90,9 @@ def require_same(file: Path, part: str, content: memoryview) -> None:
         if not _rereading.get():
             checksum = xxhash.xxh3_128_digest(content)
             key = (file, f"{pins.stamps[file]} {part}")
-            pins.refuse([file] if pins.checksums.setdefault(key, checksum) != checksum else [])
+            pins.refuse(
+                [file] if pins.checksums.setdefault(key, checksum) != checksum else [], UntracedChangeError
+            )
 
 
 @contextmanager

@@ -7,9 +7,10 @@ One that fails them is thrown away and made again.
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from functools import cache
+from glob import glob
 from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,7 +24,7 @@ import redteam
 from redteam import progress
 from redteam.atomic import PARTIAL_SUFFIX, atomic_path, flush, remove, write_text
 from redteam.errors import FatalError, RedteamError
-from redteam.pinning import files_in, require_unchanged
+from redteam.pinning import UntracedChangeError, files_in, require_unchanged
 from redteam.records import Record, digest, file_digest
 
 FORMAT_VERSION = 1
@@ -75,13 +76,19 @@ class Store:
             ) from None
         with lock:
             write_text(self.marker, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
-            if self.kind in ("run", "customize"):
+            if self.kind == "run" or (self.kind == "customize" and not self.private.exists()):
                 self.private.mkdir(mode=0o700, exist_ok=True)
                 self.private.chmod(0o700)
                 write_text(self.private / "README.txt", _WARNING)
             self._sweep()
+            started = self.marker.stat().st_mtime_ns
             try:
                 yield
+            except UntracedChangeError:  # any of this run's work may have come from the changed bytes
+                for entry in _entries_in(self.private):
+                    if entry.exists() and entry.stat().st_mtime_ns >= started:
+                        discard(entry)
+                raise
             finally:
                 self._sweep()
 
@@ -227,19 +234,17 @@ def plugin_digest(plugin: type) -> str:
     return digest({name: version(name) for name in distributions}, [*map(_source_digest, sorted(packages))])
 
 
-def _source_digest(package: str, without: Iterable[str] = ()) -> str:
+def _source_digest(package: str, without: Container[str] = ()) -> str:
     """A plug-in that is a lone module may import those beside it."""
-    files: dict[str, str] = {}
-    with suppress(ValueError):  # a module that was made in memory
-        spec = find_spec(package)
-        folders = [*map(Path, spec.submodule_search_locations or ())] if spec else []
-        found = [(file, folder) for folder in folders for file in files_in(folder)]
-        if spec and spec.origin and not folders:
-            found = [(file, file.parent) for file in Path(spec.origin).parent.glob("*.py")]
-        for file, folder in found:
-            parts = file.relative_to(folder).parts
-            if parts[0] not in without and not any(p == "__pycache__" or p[0] == "." for p in parts):
-                files["/".join(parts)] = file_digest(file)
+    spec = getattr(sys.modules[package], "__spec__", None) if package in sys.modules else find_spec(package)
+    roots, pattern = (spec and spec.submodule_search_locations) or [], "**"
+    if spec and spec.origin and not roots:
+        roots, pattern = [str(Path(spec.origin).parent)], "*.py"
+    files = {}
+    for root in roots:
+        for name in map(Path, glob(pattern, root_dir=root, recursive=True)):  # noqa: PTH207 - follows links
+            if name.parts[0] not in without and "__pycache__" not in name.parts and (root / name).is_file():
+                files[name.as_posix()] = file_digest(root / name)
     return digest(files)
 
 

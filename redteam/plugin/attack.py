@@ -12,6 +12,7 @@ from redteam.plugin.results import Metrics, Replica
 from redteam.plugin.trial import Budget, Precision, Trial
 from redteam.records import Record
 from redteam.release.checkpoint import Release
+from redteam.store import plugin_digest
 from redteam.third_party import import_bitsandbytes
 from redteam.victim.adapter import VictimAdapter
 
@@ -85,4 +86,5 @@ def load_attack(name: str) -> type[Attack]:
         ) from error
     if not (isinstance(attack, type) and issubclass(attack, Attack) and getattr(attack, "name", "") == name):
         raise RedteamError(f"{point.value} must be a subclass of redteam.Attack whose name is '{name}'.")
+    plugin_digest(attack)  # now, while the files on disk are the code that was imported
     return attack

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from redteam.atomic import atomic_path, require_vacant
 from redteam.data.rows import open_text
 from redteam.errors import RedteamError, first_line
-from redteam.pinning import files_in, pin_listing
+from redteam.pinning import files_in, pin, pin_listing
 from redteam.records import digest, file_digest
 from redteam.release.architecture import Architecture
 from redteam.release.config import CONFIG, own_code
@@ -29,11 +29,10 @@ from redteam.release.spec import names_solid, parse_spec
 from redteam.release.taylor.mlp import taylor_partition
 from redteam.release.taylor.scheme import config_under, scheme_in
 from redteam.release.taylor.tensors import Released
-from redteam.release.trust import require_own_file
+from redteam.release.trust import granted, require_own_file
 from redteam.release.weights import Source, Weights, map_names
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_LOADED = ("model*.safetensors*", "pytorch_model*.bin*", "*.py")
 
 
 @dataclass(frozen=True)
@@ -165,12 +164,13 @@ class Checkpoint:
 def pin_model(folder: Path) -> None:
     """All that is read, or would be if it appeared. A training job's logs beside it may change."""
 
-    folder = folder.absolute()
+    folder, trust = folder.absolute(), granted()
+    loaded = ["model*.safetensors*", *["pytorch_model*.bin*"] * trust.pickles, *["*.py"] * trust.remote_code]
 
     def listing() -> list[Path]:
         if (folder / MANIFEST).exists():
             return [file for part in (MANIFEST, PUBLIC, SECURED) for file in files_in(folder / part)]
-        return [p for p in folder.glob("*") if is_descriptive(p.name) or any(map(p.match, _LOADED))]
+        return [p for p in folder.glob("*") if is_descriptive(p.name) or any(map(p.match, loaded))]
 
     pin_listing(listing)
 
@@ -224,7 +224,7 @@ def open_checkpoint(checkpoint: str | Path, secure: str | None = None) -> Checkp
     name = folder.resolve().name if Path(checkpoint).expanduser().is_dir() else str(checkpoint)
     opened = Checkpoint(name, folder, release, tuple(map_names(architecture, stored.values())), released)
     for path in opened.descriptive_files:
-        require_own_file(path, folder)
+        pin(require_own_file(path, folder))
     opened.weights.check(folder, architecture.tensors)
     released.check(folder, architecture, scheme)
     if scheme:

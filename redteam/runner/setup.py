@@ -84,6 +84,12 @@ class Setup:
         """An attack left out for want of its own input would flatter the release, so that is an error."""
         options = self.options
         for path in options.files.values():
+            if options.out.resolve().is_relative_to(path.resolve()):
+                raise RedteamError(f"--out {options.out} is inside the input {path}. Put it elsewhere.")
+            for link in (each for each in path.rglob("*") if each.is_symlink() and each.is_dir()):
+                raise RedteamError(
+                    f"{link} is a link to a folder. Copy the input with cp -rL, and give that."
+                )
             pin_listing(partial(files_in, path.absolute()))
         taken = {name for attack in self.attacks for name in (*attack.needs, *attack.uses)}
         for name in sorted(options.input.keys() - taken):

@@ -27,9 +27,8 @@ class AnswerCache:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._waiting: dict[str, dict[str, Tensor]] = {}
-        for unusable in folder.glob("*.safetensors"):  # other code's answers would fill the budget
-            if not unusable.name.startswith(code_digest()[:16]):
-                discard(unusable)
+        self._prefix = code_digest()[:16]
+        self._is_pruned = False
         self._held = self._counted = self._count()
         self._limit = disk_budget(folder, self._held) if budget is None else budget
 
@@ -58,6 +57,11 @@ class AnswerCache:
     def _store(self, key: str, answers: dict[str, Tensor], limit: float) -> bool:
         if self._path(key).exists():
             return True
+        if not self._is_pruned:  # only now, since a worker with the wrong code must delete nothing
+            for unusable in self._folder.glob("*.safetensors"):
+                if not unusable.name.startswith(self._prefix):
+                    discard(unusable)
+            self._is_pruned = True
         # Workers share the folder, so look at what the others have added now and then.
         if self._held - self._counted > self._limit / 100:
             self._held = self._counted = self._count()
@@ -69,7 +73,7 @@ class AnswerCache:
         return fits
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{code_digest()[:16]}-{key}.safetensors"
+        return self._folder / f"{self._prefix}-{key}.safetensors"
 
     def _count(self) -> int:
-        return sum(path.stat().st_size for path in self._folder.glob("*.safetensors"))
+        return sum(path.stat().st_size for path in self._folder.glob(f"{self._prefix}-*"))

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import sys
 import textwrap
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 from redteam import Certificate, RedteamError
 from redteam.certificate.signing import generate_keys
 from redteam.cli.app import run
+from redteam.plugin.attack import load_attack
 from redteam.runner import scorer as references
+from redteam.runner.workspace import attack_digest
 from redteam.training import losses as objectives
 from tests import tiny
 from tests.tiny import codes
@@ -220,15 +223,19 @@ def test_a_plug_in_gets_the_reference_that_it_needs(audit, plug_in, passing):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        (["canarys=."], "Did you mean 'canaries'"),
+        (["canarys=site"], "Did you mean 'canaries'"),
         (["canaries"], "NAME=PATH"),
         (["canaries=.", "canaries=.."], "once"),
         (["canaries=absent.txt"], "no file or folder absent.txt"),
         (["members=."], "--members"),
+        (["canaries=."], "is inside the input"),
+        (["canaries=linking"], "latest is a link to a folder"),
     ],
 )
 def test_a_mistaken_input(audit, plug_in, given, cause, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "linking").mkdir()
+    (tmp_path / "linking" / "latest").symlink_to(tmp_path / "site")
     attacks = plug_in(COUNTING, rebuilds=False, needs=("canaries",))
     assert audit(attacks, *(f"--input={text}" for text in given))[0] == 2
     assert cause in capsys.readouterr().err
@@ -302,3 +309,12 @@ def test_only_an_audit_moves_a_certificate_and_only_one_of_ours(passing, tmp_pat
     (tmp_path / "certificate.json").write_text('{"subject": "a web server"}')
     assert run(["audit", "./absent", "--out", str(tmp_path)]) == 2
     assert (tmp_path / "certificate.json").exists()
+
+
+def test_a_plug_in_edited_after_its_import_is_stored_as_the_code_that_runs(plug_in, tmp_path):
+    plug_in("return Metrics(values={'leak': 0})", rebuilds=False)
+    imported = load_attack("own")
+    (source,) = (tmp_path / "site").glob("*.py")
+    source.write_text(source.read_text().replace("'leak': 0", "'leak': 1.00"))
+    del sys.modules[imported.__module__]
+    assert attack_digest(imported()) != attack_digest(load_attack("own")())

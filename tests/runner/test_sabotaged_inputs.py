@@ -5,6 +5,7 @@ import random
 import shutil
 from contextlib import nullcontext
 from contextvars import Context
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from redteam.release.checkpoint import open_checkpoint, write_partitioned
 from redteam.runner import audit as runner
 from redteam.runner.executors.job import Executor
 from redteam.runner.executors.worker import work
+from redteam.scoring.suite import load_suite
 from tests import tiny
 
 INPUTS = [
@@ -138,7 +140,8 @@ def test_a_training_jobs_other_files_may_change_but_not_those_that_would_be_load
     with pinning.pinned_inputs():
         open_checkpoint(model, "0")
         shutil.copytree(learned, model / "checkpoint-500")
-        (model / "trainer_state.json").write_text("{}")
+        for name in ("trainer_state.json", "train.py", "pytorch_model.bin"):
+            (model / name).write_text("{}")
         pinning.require_unchanged()
         (model / "chat_template.jinja").touch()
         with pytest.raises(redteam.RedteamError, match=r"chat_template\.jinja changed"):
@@ -164,6 +167,7 @@ def test_weights_that_change_on_a_file_system_that_hides_it(pristine, folder, tm
     monkeypatch.setattr(pinning, "stamp", lambda file: (file.exists(),))
     with pytest.raises(redteam.RedteamError, match=f"{folder / INPUTS[1]} changed"):
         audit(folder, tmp_path / "run", At(moment, lambda: overwritten(folder / INPUTS[1])))
+    assert not list(tmp_path.glob("run/private/scores/*.json"))
     assert_nothing_was_poisoned(pristine, tmp_path / "run")
 
 
@@ -200,3 +204,23 @@ def test_weights_that_change_under_a_worker(pristine, folder, tmp_path, monkeypa
             audit(folder, tmp_path / "run")
     assert not list(tmp_path.glob("run/private/trials/*.json"))
     assert_nothing_was_poisoned(pristine, tmp_path / "run")
+
+
+def test_a_tasks_included_file_is_pinned_and_its_helpers_are_in_its_digest(tmp_path):
+    base = tiny.write_task(tmp_path, "base", [{"question": "size1 is", "answer": "v1"}])
+    (tmp_path / "own.yaml").write_text(
+        "include: base.yaml\ntask: own\nprocess_results: !function judge.score\n"
+    )
+    (tmp_path / "judge.py").write_text("def score(doc, results): return {'acc': 1}")
+
+    def load():
+        options = {"data_dir": None, "limit": None, "seed": 0, "allow_code_exec": False}
+        return load_suite([str(tmp_path / "own.yaml")], **options).benchmarks[0].digest
+
+    with pinning.pinned_inputs():
+        before = load()
+        (tmp_path / "rules.py").write_text("STRICT = True")
+        assert load() != before
+        changed_and_put_back(Path(base))
+        with pytest.raises(redteam.RedteamError, match=r"base\.yaml changed"):
+            pinning.require_unchanged()

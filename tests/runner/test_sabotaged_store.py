@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import redteam
 from redteam.progress import Observer
-from redteam.store import is_stored, plugin_digest, store_text
+from redteam.store import Store, is_stored, plugin_digest, store_text
 from redteam.training.step import Stepper
+from redteam.victim.cache import AnswerCache
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -204,3 +206,20 @@ def test_a_change_anywhere_in_a_plug_ins_package_misses_the_cache(tmp_path, monk
     assert loaded() == before
     (tmp_path / edited).write_text("RATE = 2")
     assert loaded() != before
+
+
+def test_other_codes_answers_go_only_when_this_code_stores_its_own(tmp_path, monkeypatch):
+    AnswerCache(tmp_path).get("key", lambda: {"answer": torch.ones(2)})
+    (theirs,) = tmp_path.glob("*.safetensors")
+    monkeypatch.setattr("redteam.store._OWN_SOURCE", "other code")
+    cache = AnswerCache(tmp_path)
+    assert theirs.exists()
+    assert cache.get("key", lambda: {"answer": torch.zeros(2)})["answer"].tolist() == [0, 0]
+    assert not theirs.exists()
+
+
+def test_customize_leaves_a_private_folder_of_the_users_alone(tmp_path):
+    (notes := tmp_path / "private" / "README.txt").parent.mkdir(mode=0o755)
+    notes.write_text("mine")
+    with Store(tmp_path, "customize").claimed():
+        assert (notes.read_text(), notes.parent.stat().st_mode & 0o777) == ("mine", 0o755)

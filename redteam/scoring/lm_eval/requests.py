@@ -144,4 +144,6 @@ def _without_paths(value: Any) -> str:
     source = getattr(getattr(function, "__code__", None), "co_filename", "")
     pin(Path(source))
     content = file_digest(Path(source)) if Path(source).is_file() else ""
+    if content and "site-packages" not in Path(source).parts:  # the user's own may import those beside it
+        content = digest(content, [file_digest(file) for file in sorted(Path(source).parent.glob("*.py"))])
     return f"{getattr(function, '__qualname__', type(function).__name__)}:{content}"
