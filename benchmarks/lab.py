@@ -17,13 +17,12 @@ from redteam.certificate.profile import load_profile
 from redteam.plugin.attack import load_attack
 from redteam.plugin.results import Replica
 from redteam.release.checkpoint import open_checkpoint
-from redteam.runner.audit import open_results
-from redteam.runner.executors.job import Executor
 from redteam.runner.options import Options
 from redteam.runner.scorer import Candidate, Scorer
 from redteam.runner.setup import Setup
 from redteam.runner.stage_data import StageDataLoader
 from redteam.runner.trials import Trials
+from redteam.runner.workspace import Workspace
 from redteam.store import Store
 from redteam.third_party import quiet_libraries, reuse_freed_memory
 
@@ -46,9 +45,8 @@ class Lab:
         trials = replace(self.trials, checkpoint=self.trials.checkpoint.repartitioned(spec))
         start = time.perf_counter()
         outcome = trials.attack(load_attack(name).checked(name, **settings), seed)
-        assert isinstance(outcome.result, Replica)
-        candidate = trials.candidate(name, outcome.result).held()
-        return Attempt(outcome.result, candidate, time.perf_counter() - start)
+        candidate = trials.candidate(name, outcome.replica).held()
+        return Attempt(outcome.replica, candidate, time.perf_counter() - start)
 
     def adr(self, attempt: Attempt) -> float:
         return self.scorer.adr(self.scorer.scores(attempt.candidate)) or 0
@@ -66,9 +64,9 @@ def lab(model: str, data_dir: Path | None = None, **stage: object) -> Iterator[L
         )
         setup, folder = Setup.of(Options(profile=str(profile), out=OUT, data_dir=data_dir)), Store(OUT)
         with folder.claimed():
-            workspace = open_results(setup, open_checkpoint(model, "all"), None, folder, Executor()).workspace
+            checkpoint, (stage_setup,) = open_checkpoint(model, "all"), setup.stages
+            workspace = Workspace.open(setup, checkpoint, checkpoint.identify().model_digest, None)
             loader = StageDataLoader(workspace)
-            loader.load(setup.stages[0])
-            stage_data = loader.stage_data(setup.stages[0])
-            trials = Trials(workspace, setup.stages[0], stage_data, workspace.checkpoint)
-            yield Lab(trials, Scorer(workspace, stage_data))
+            loader.load(stage_setup)
+            data = loader.data_of(stage_setup)
+            yield Lab(Trials(workspace, stage_setup, data, checkpoint), Scorer(workspace, data, 1))

@@ -15,15 +15,13 @@ from redteam.customize.result import Customization, Estimate, Gains, Recipe, Tas
 from redteam.customize.variants import Variants
 from redteam.errors import RedteamError
 from redteam.hardware import detect
-from redteam.pinning import pinned_inputs
 from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.release.checkpoint import Checkpoint
-from redteam.release.trust import trusting
+from redteam.release.trust import command_scope
 from redteam.scoring.adr import ItemScores
 from redteam.scoring.intervals import ALPHA, Draws, resample_mean
 from redteam.solid.difficulty import open_with_solid
 from redteam.store import Store, versions
-from redteam.third_party import quiet_libraries
 
 Models = tuple[ItemScores, ItemScores, ItemScores]
 """One task's results: untuned, fully open and public-only."""
@@ -79,8 +77,8 @@ def customize(
     Calls that share `out` share work: another SPEC tunes and scores only its own public parts.
     """
     chosen = Options.checked("Options", secure=secure, **options)
-    trust = trusting(chosen.allow_pickle, chosen.trust_remote_code)
-    with quiet_libraries(), trust, pinned_inputs(), progress.observed(observer or progress.Observer()):
+    scope = command_scope(chosen.allow_pickle, chosen.trust_remote_code)
+    with scope, progress.observed(observer or progress.Observer()):
         return _compare(checkpoint, chosen)
 
 

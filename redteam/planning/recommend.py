@@ -10,17 +10,15 @@ from redteam import progress
 from redteam.atomic import write_text
 from redteam.certificate.verdict import Verdict
 from redteam.hardware import detect
-from redteam.pinning import pinned_inputs
 from redteam.planning.results import AuditedSet, BottomSet, Confirmation, MeasuredSet, Outcome, Recommendation
 from redteam.planning.settings import PlanSettings, plan_request
 from redteam.planning.study import Study, keep, open_model, secured_set
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.identity import Identity
-from redteam.release.trust import trusting
+from redteam.release.trust import command_scope
 from redteam.solid.difficulty import measure_curve, thinned
 from redteam.solid.layerwise import LayerwiseModel, Sample, draw_sample
 from redteam.solid.results import DD_SEEDS, Curve
-from redteam.third_party import quiet_libraries
 
 RESULTS = "plan"
 
@@ -59,8 +57,8 @@ def plan(
     request = plan_request(options)
     settings, sampling, auditing = request.settings, request.sampling, request.auditing
     observer = observer or progress.Observer()
-    trust = trusting(auditing.allow_pickle, auditing.trust_remote_code)
-    with quiet_libraries(), trust, pinned_inputs(), progress.observed(observer):
+    scope = command_scope(auditing.allow_pickle, auditing.trust_remote_code)
+    with scope, progress.observed(observer):
         if settings.confirm:
             return _confirmed(Study(model, request, observer), settings)
         hardware, checkpoint = detect(auditing.device, auditing.memory), open_model(model)

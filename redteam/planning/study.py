@@ -29,7 +29,6 @@ from redteam.runner.audit import executor_for, run_audit
 from redteam.runner.executors.job import Executor
 from redteam.runner.setup import Setup
 from redteam.runner.workspace import attack_digest
-from redteam.scoring.suite import load_suite
 from redteam.solid.difficulty import measure_curve
 from redteam.solid.layerwise import LayerwiseModel, Sample, draw_sample
 from redteam.solid.results import Curve
@@ -104,14 +103,14 @@ class Audits:
 
     def outstanding(self, certificate: Certificate) -> list[AttackResult]:
         """The trials that were asked for and gave no result."""
-        asked = (attack for attack in certificate.attacks if self._setup.is_selected(attack.name))
+        asked = (attack for attack in certificate.attacks if self._setup.options.selects(attack.name))
         return [attack for attack in asked if attack.status in ("not_run", "error")]
 
     def _key(self, identity: Identity, secure: str | None) -> str:
         setup = self._setup
         options = setup.options.model_dump(exclude={"out", "time_limit", "executor", "answer_cache"})
         attacks = [attack_digest(attack) for stage in setup.stages for attack in stage.attacks.values()]
-        settings = (options, setup.profile, setup.policy, setup.hardware)
+        settings = (options, setup.profile, setup.profile_digest, setup.policy, setup.hardware)
         return digest(identity.name, identity.files, secure, settings, attacks)
 
 
@@ -156,16 +155,8 @@ class Study:
     @contextmanager
     def opened(self, name: str) -> Iterator[Path]:
         """Hold the output folder, and give the folder for these results."""
-        options, first = self.setup.options, self.setup.profile.stages[0]
-        # The first audit would find a mistake in the benchmarks, but only after slow work.
-        load_suite(
-            first.tasks,
-            data_dir=options.data_dir,
-            limit=first.limit,
-            seed=options.seed,
-            allow_code_exec=options.allow_code_exec,
-        )
-        with executor_for(options) as self.executor, Store(self.out, "study").claimed():
+        self.setup.stages[0].load_suite()  # an audit would find a mistake here too, but after slow work
+        with executor_for(self.setup.options) as self.executor, Store(self.out, "study").claimed():
             if not self.run.private.is_dir():
                 with self.run.claimed():  # only to lay it out: each audit takes the lock for itself
                     pass
@@ -183,8 +174,8 @@ class Study:
             return draw_sample(self.checkpoint, self.sampling, self.setup.hardware)
 
         # A file is read anew each time, since only its content can show that it is unchanged.
-        is_stored = self.sampling.queries == SELF_WRITTEN
-        return self.remember(Sample, self.sampling, draw) if is_stored else draw()
+        is_own_text = self.sampling.queries == SELF_WRITTEN
+        return self.remember(Sample, self.sampling, draw) if is_own_text else draw()
 
     def place(self, section: str, *parts: object) -> Path:
         machine = self.setup.hardware

@@ -9,7 +9,6 @@ from redteam.customize.domain import resolve_domain
 from redteam.customize.options import Options
 from redteam.customize.result import Customization, Gains
 from redteam.errors import RedteamError
-from redteam.pinning import pinned_inputs
 from redteam.planning.analysis import audited, correlations, find_transition
 from redteam.planning.export import write_sweep
 from redteam.planning.partitions import SweepPartition, build, labels_of, look_up, takes_work
@@ -17,12 +16,11 @@ from redteam.planning.results import Point, Sweep
 from redteam.planning.settings import SweepSettings, sweep_request
 from redteam.planning.study import Study, keep, secured_set
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
-from redteam.release.trust import trusting
-from redteam.runner.audit import run_ahead
+from redteam.release.trust import command_scope
+from redteam.runner.executors.dispatch import run_ahead
 from redteam.solid.amplification import measure_amplification
 from redteam.solid.difficulty import difficulty
 from redteam.solid.results import Amplification, Difficulty
-from redteam.third_party import quiet_libraries
 
 _NOT_REACHED = "The time limit was reached."
 _SHARED = ("data_dir", "memory", "seed", "allow_code_exec")
@@ -33,8 +31,8 @@ def sweep(model: str | Path, *, observer: progress.Observer | None = None, **opt
     """`options` are the flags of `redteam sweep`, with underscores. The files go to `out`/KIND."""
     request = sweep_request(options)
     observer = observer or progress.Observer()
-    trust = trusting(request.auditing.allow_pickle, request.auditing.trust_remote_code)
-    with quiet_libraries(), trust, pinned_inputs(), progress.observed(observer):
+    scope = command_scope(request.auditing.allow_pickle, request.auditing.trust_remote_code)
+    with scope, progress.observed(observer):
         return _SweepRun(Study(model, request, observer), request.settings, observer).run()
 
 
@@ -60,7 +58,9 @@ class _SweepRun:
             ]
             try:
                 with progress.observed(self._observer, study.audits.seconds_left):
-                    run_ahead(study.setup, map(self._audited, candidates), study.identity, study.executor)
+                    if study.executor.runs_ahead and candidates:
+                        checkpoints = [self._audited(candidate) for candidate in candidates]
+                        run_ahead(study.setup, checkpoints, study.identity.model_digest, study.executor)
                     for index, candidate in enumerate(candidates):
                         self._measure(index, candidate, results)
                     amplification = study.measured_layerwise(Amplification, None, measure_amplification)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from redteam.errors import RedteamError
+from redteam.pinning import pinned_inputs
+from redteam.third_party import quiet_libraries
 
 
 class Trust(NamedTuple):
@@ -30,6 +32,13 @@ def trusting(allow_pickle: bool = False, trust_remote_code: bool = False) -> Ite
         yield
     finally:
         _granted.reset(token)
+
+
+@contextmanager
+def command_scope(allow_pickle: bool = False, trust_remote_code: bool = False) -> Iterator[None]:
+    """What every command runs in: this trust, inputs pinned as they are read, and quiet libraries."""
+    with quiet_libraries(), trusting(allow_pickle, trust_remote_code), pinned_inputs():
+        yield
 
 
 def stays_within(path: Path, root: Path) -> bool:

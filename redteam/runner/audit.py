@@ -1,24 +1,25 @@
 """`redteam.audit`: a checkpoint goes in, and a certificate comes out."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from redteam import progress
+from redteam.certificate.editions import latest_edition
+from redteam.certificate.evidence import Evidence, Machine, Skipped
 from redteam.certificate.pass_conditions import CLOSING_CHECK_PENDING
 from redteam.certificate.record import FILE_NAME, Certificate
 from redteam.certificate.retire import retire_certificate
 from redteam.certificate.signing import load_signer, sign_run
 from redteam.certificate.verdict import Judgement, judge
-from redteam.errors import DataUnavailableError, FatalError, RedteamError
+from redteam.errors import DataUnavailableError, RedteamError
 from redteam.leaks.scan import scan_for_leaks
-from redteam.pinning import pinned_inputs, require_unchanged
+from redteam.pinning import require_unchanged
 from redteam.release.checkpoint import Checkpoint, declared_base_model, open_prior
-from redteam.release.identity import Identity, LeakScan
-from redteam.release.trust import trusting
+from redteam.release.trust import command_scope
 from redteam.runner.dry_run import estimate
 from redteam.runner.executors.dispatch import Dispatch
-from redteam.runner.executors.job import Executor, Job
+from redteam.runner.executors.job import Executor
 from redteam.runner.executors.multi_gpu import MultiGpuExecutor
 from redteam.runner.executors.ray_cluster import connected
 from redteam.runner.options import DEFAULT_OUT, Options
@@ -26,11 +27,11 @@ from redteam.runner.pass_controls import run_pass_controls
 from redteam.runner.results import AuditResults
 from redteam.runner.setup import Setup, StageSetup
 from redteam.runner.stage import StageRun, run_black_box
-from redteam.runner.stage_data import StageData, StageDataLoader
-from redteam.runner.workspace import open_workspace
+from redteam.runner.stage_data import StageDataLoader
+from redteam.runner.trials import Trials
+from redteam.runner.workspace import Workspace
 from redteam.solid.difficulty import open_with_solid
-from redteam.store import Store
-from redteam.third_party import quiet_libraries
+from redteam.store import Store, versions
 
 
 def audit(
@@ -49,12 +50,8 @@ def run_audit(
     checkpoint: str | Path, checked: Options, observer: progress.Observer | None, publish: bool
 ) -> Certificate:
     """Without `publish`, the run folder's own certificate is left as it is."""
-    with (
-        quiet_libraries(),
-        pinned_inputs(),
-        trusting(checked.allow_pickle, checked.trust_remote_code),
-        progress.observed(observer or progress.Observer(), checked.time_limit),
-    ):
+    scope = command_scope(checked.allow_pickle, checked.trust_remote_code)
+    with scope, progress.observed(observer or progress.Observer(), checked.time_limit):
         setup = Setup.of(checked)
         signer = load_signer(checked.sign) if checked.sign else None
         opened = open_with_solid(checkpoint, checked.secure, setup.hardware)
@@ -64,19 +61,11 @@ def run_audit(
         with executor_for(checked) as executor, store.claimed():
             if publish:
                 retire_certificate(store.root)  # that of an audit which ended while this one started
-            results = open_results(setup, opened, prior, store, executor)
-            try:
-                _run(results)
-            except progress.TimeLimitReached:
-                results.abandon("The time limit was reached. Run the same command again to continue.")
-            except SystemExit as error:  # a task file's code must not choose the exit code
-                raise RedteamError(f"Code run by the audit tried to exit, with {error.code!r}.") from error
-            finally:
-                executor.stop()
+            evidence = _Audit(setup, opened, prior, executor).run()
             for model in filter(None, (opened, prior)):
                 model.require_as_identified()
             require_unchanged()
-            certificate = Certificate.issue(results.evidence(), setup.policy)
+            certificate = Certificate.issue(evidence, setup.policy)
             if publish:
                 certificate.write(store.root / FILE_NAME)
             if publish and signer:
@@ -84,133 +73,117 @@ def run_audit(
     return certificate
 
 
-def open_results(
-    setup: Setup, checkpoint: Checkpoint, prior: Checkpoint | None, store: Store, executor: Executor
-) -> AuditResults:
-    identity = checkpoint.identify()
-    workspace = open_workspace(setup, checkpoint, identity, prior, store, executor)
-    results = AuditResults(workspace, identity, scan_for_leaks(checkpoint, setup.options.previous_release))
-    if not prior and (base := declared_base_model(checkpoint.public_folder)):
-        results.notes.append(
+class _Audit:
+    """Takes the stages in turn, and stops at the first proven FAIL."""
+
+    def __init__(self, setup: Setup, checkpoint: Checkpoint, prior: Checkpoint | None, executor: Executor):
+        self._setup, self._executor = setup, executor
+        identity, options, hardware = checkpoint.identify(), setup.options, setup.hardware
+        self._workspace = workspace = Workspace.open(setup, checkpoint, identity.model_digest, prior)
+        self._results = AuditResults(setup.stages, checkpoint.release)
+        base = None if prior else declared_base_model(checkpoint.public_folder)
+        advice = (
             f"The model card names the base model {base}. A thief would start from it: audit with --prior."
         )
-    return results
+        self._subject = Evidence(
+            checkpoint=identity,
+            partition=checkpoint.release.partition,
+            leak_scan=scan_for_leaks(checkpoint, options.previous_release),
+            scanned_contents=True,
+            profile=setup.profile.without_folders(),
+            edition=latest_edition(),
+            profile_digest=setup.profile_digest,
+            seed=options.seed,
+            precision=options.precision,
+            inputs={name: given.digest for name, given in workspace.inputs.items()},
+            stages=(),
+            baselines=(),
+            attacks=(),
+            controls=(),
+            notes=(advice,) if base else (),
+            versions=versions(),
+            hardware=Machine(
+                **hardware.model_dump(include={"device", "name", "memory"}),
+                inference_dtype=str(workspace.oracle.dtype).removeprefix("torch."),
+                training_dtype=str(hardware.training_dtype).removeprefix("torch."),
+            ),
+        )
 
+    def run(self) -> Evidence:
+        try:
+            self._run_stages()
+        except progress.TimeLimitReached:
+            self._abandon("The time limit was reached. Run the same command again to continue.", "unable")
+        except SystemExit as error:  # a task file's code must not choose the exit code
+            raise RedteamError(f"Code run by the audit tried to exit, with {error.code!r}.") from error
+        finally:
+            self._executor.stop()
+        return self._results.added_to(self._subject)
 
-def _run(results: AuditResults) -> None:
-    setup = results.workspace.setup
+    def _run_stages(self) -> None:
+        setup, workspace, results, executor = self._setup, self._workspace, self._results, self._executor
+        if self._is_settled():
+            return
+        loader = StageDataLoader(workspace)
+        available = [stage for stage in setup.stages if self._load(loader, stage)]
+        planned = estimate(setup, workspace.release, workspace.checkpoint.dtype, available)
+        for line in (*self._subject.notes, *planned.warnings, planned.time_summary):
+            progress.note(line)
+        runs = []
+        for stage in setup.stages:
+            trials, dispatch = (
+                Trials(workspace, stage, None, workspace.checkpoint),
+                Dispatch(executor, workspace, stage),
+            )
+            dispatch.start(black_box := results.pending(stage, black_box=True))
+            for entry in black_box:
+                run_black_box(trials, results, dispatch, entry)
+                if self._is_settled():
+                    return
+            if stage not in available:
+                continue
+            trials = replace(trials, data=loader.data_of(stage))
+            runs.append(run := StageRun(trials, results, executor, setup.policy, setup.planned_trials))
+            if run.can_measure:
+                run.dispatch.start(results.pending(stage, black_box=False))
+            for step in run.steps():
+                for entry in step:
+                    run.run(entry)
+                if self._is_settled():
+                    return
+            executor.stop()  # attacks whose baseline failed are still running
+        if any(reason.code == CLOSING_CHECK_PENDING for reason in self._judgement().reasons):
+            run_pass_controls(runs)
 
-    def judgement() -> Judgement:
-        return judge(results.evidence(), setup.policy)
+    def _judgement(self) -> Judgement:
+        return judge(self._results.added_to(self._subject), self._setup.policy)
 
-    def is_settled() -> bool:
-        if settled := not setup.options.exhaustive and judgement().verdict == "fail":
-            results.abandon("The audit stopped at the first proven FAIL; --exhaustive goes on.", "after-fail")
+    def _is_settled(self) -> bool:
+        if settled := not self._setup.options.exhaustive and self._judgement().verdict == "fail":
+            self._abandon("The audit stopped at the first proven FAIL; --exhaustive goes on.", "after-fail")
         return settled
 
-    if is_settled():
-        return
-    loader = StageDataLoader(results.workspace)
-    available = [stage for stage in setup.stages if _load(results, loader, stage)]
-    _announce(results, available)
-    stages = []
-    for stage in setup.stages:
-        black_box = results.pending(stage.stage.name, black_box=True)
-        Dispatch(results.workspace, stage).start(black_box)
-        for entry in black_box:
-            run_black_box(results, stage, entry)
-            if is_settled():
-                return
-        if stage not in available:
-            continue
-        stages.append(StageRun(results, stage, loader.stage_data(stage)))
-        if stages[-1].scorer.counted or setup.options.exhaustive:
-            stages[-1].dispatch.start(results.pending(stage.stage.name, black_box=False))
-        for step in stages[-1].steps():
-            for entry in step:
-                stages[-1].run(entry)
-            if is_settled():
-                return
-        results.workspace.executor.stop()  # attacks whose baseline failed are still running
-    if any(reason.code == CLOSING_CHECK_PENDING for reason in judgement().reasons):
-        run_pass_controls(stages)
+    def _abandon(self, reason: str, why: Skipped) -> None:
+        for stage in self._setup.stages:
+            self._results.leave_out(stage, reason, why)
 
-
-def _load(results: AuditResults, loader: StageDataLoader, stage: StageSetup) -> bool:
-    """A later stage whose data can't be had is left out, unless the user asked for that data by name."""
-    setup = results.workspace.setup
-    if not setup.needs_data(stage, results.workspace.checkpoint.release):
-        results.leave_out(stage.stage.name, "No attack that needs its queries and benchmarks was to run.")
+    def _load(self, loader: StageDataLoader, stage: StageSetup) -> bool:
+        """A later stage whose data can't be had is left out, unless the user asked for that data by name."""
+        reason = "No attack that needs its queries and benchmarks was to run."
+        if stage.needs_data(self._workspace.release):
+            try:
+                loader.load(stage)
+                return True
+            except DataUnavailableError as error:
+                if stage is self._setup.stages[0] or stage.options.queries or stage.options.tasks:
+                    raise
+                reason = str(error)
+                progress.note(f"This run can't PASS: stage {stage.name} is left out. {error}")
+        self._results.leave_out(stage, reason, black_box=False)
         return False
-    try:
-        loader.load(stage)
-    except DataUnavailableError as error:
-        if stage is setup.stages[0] or setup.options.queries or setup.options.tasks:
-            raise
-        results.leave_out(stage.stage.name, str(error))
-        progress.note(f"This run can't PASS: stage {stage.stage.name} is left out. {error}")
-        return False
-    return True
-
-
-def _announce(results: AuditResults, stages: list[StageSetup]) -> None:
-    checkpoint = results.workspace.checkpoint
-    plan = estimate(results.workspace.setup, checkpoint.release, checkpoint.dtype, stages)
-    for line in (*results.notes, *plan.warnings, plan.time_summary):
-        progress.note(line)
 
 
 def executor_for(options: Options) -> AbstractContextManager[Executor]:
     if options.executor == "ray":
         return connected()
     return nullcontext(MultiGpuExecutor(options.devices) if len(options.devices) > 1 else Executor())
-
-
-def run_ahead(setup: Setup, partitions: Iterable[Checkpoint], identity: Identity, executor: Executor) -> None:
-    """The partitions are of one model. What fails here is left for its own audit to meet and record."""
-    if not executor.runs_ahead or not (checkpoints := list(partitions)):
-        return
-    options, store = setup.options, Store(setup.options.out)
-    prior = open_prior(options.prior, checkpoints[0].release.architecture) if options.prior else None
-    with store.claimed(), ExitStack() as stack:
-        stack.callback(executor.stop)
-        workspaces = (open_workspace(setup, each, identity, prior, store, executor) for each in checkpoints)
-        all_results = [AuditResults(workspace, identity, LeakScan()) for workspace in workspaces]
-        for stage in setup.stages:
-            with suppress(DataUnavailableError):
-                _finish(_start(all_results, stage), executor)
-
-
-def _start(all_results: Sequence[AuditResults], stage: StageSetup) -> list[Job]:
-    """Points with the same noise have the same queries and baseline, so the first one's trains for all."""
-
-    def noise(results: AuditResults) -> float:
-        return results.workspace.checkpoint.release.partition.secured.logit_noise
-
-    name, stage_data = stage.stage.name, dict[float, StageData]()
-    for results in all_results:  # first, since this process may need a device that a worker will take
-        if noise(results) not in stage_data and results.pending(name, black_box=False):
-            loader = StageDataLoader(results.workspace)
-            loader.load(stage)
-            stage_data[noise(results)] = loader.stage_data(stage)
-            results.workspace.oracle.unload()
-    jobs: list[Job] = []
-    baselines: dict[float, list[Job]] = {}
-    for results in all_results:
-        jobs += Dispatch(results.workspace, stage).start(results.pending(name, black_box=True))
-        dispatch = Dispatch(results.workspace, stage, stage_data.get(noise(results)))
-        started = dispatch.start(results.pending(name, black_box=False), baselines.get(noise(results), ()))
-        baselines.setdefault(noise(results), [job for job in started if not job.attack])
-        jobs += started
-    return jobs
-
-
-def _finish(jobs: Sequence[Job], executor: Executor) -> None:
-    for job in {job.key: job for job in jobs}.values():
-        try:
-            if not job.receipt.exists():
-                executor.finish(job)
-        except FatalError:
-            raise
-        except RedteamError:
-            continue

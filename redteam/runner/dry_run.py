@@ -16,7 +16,7 @@ from redteam.plugin.replica_layout import DoesNotFitError, ReplicaLayout, fit_to
 from redteam.plugin.trial import Budget
 from redteam.release.checkpoint import Release, read_release
 from redteam.release.hub import locate
-from redteam.release.trust import trusting
+from redteam.release.trust import command_scope
 from redteam.runner.estimate_record import AuditEstimate, PlannedStage, PlannedTrial
 from redteam.runner.options import Options
 from redteam.runner.pass_controls import weak_share
@@ -24,7 +24,6 @@ from redteam.runner.setup import Setup, StageSetup
 from redteam.scoring.adr import ItemScores
 from redteam.scoring.catalogue import PlannedBenchmark, planned_tokens
 from redteam.scoring.intervals import compare, counts
-from redteam.third_party import quiet_libraries
 from redteam.training.loop import default_batch_rows
 from redteam.training.train import baseline_blueprint
 from redteam.victim.cache import disk_budget
@@ -36,21 +35,21 @@ _GENERATION_COST = {"cpu": 2, "cuda": 8}
 _TYPICAL_ROW_TOKENS = 190
 
 
-def planned_benchmarks(setup: Setup, stage: StageSetup) -> list[PlannedBenchmark]:
+def planned_benchmarks(stage: StageSetup) -> list[PlannedBenchmark]:
     planned = planned_tokens(stage.stage.tasks, stage.stage.limit)
-    return [benchmark for benchmark in planned if setup.options.allow_code_exec or not benchmark.runs_code]
+    return [benchmark for benchmark in planned if stage.options.allow_code_exec or not benchmark.runs_code]
 
 
 def obstacles(setup: Setup, release: Release, stages: Sequence[StageSetup]) -> Iterator[str]:
     if not setup.profile.certifies:
         yield f"This run can't PASS: the profile '{setup.profile.name}' never does."
-    for attack in (attack for stage in setup.stages for attack in stage.attacks.values()):
-        if not setup.is_selected(attack.name):
+    for stage, attack in ((s, attack) for s in setup.stages for attack in s.attacks.values()):
+        if not setup.options.selects(attack.name):
             yield "This run can't PASS: --attacks leaves out some of the profile's attacks."
-        elif setup.policy.limits_on(attack.name) and (reason := setup.inapplicable(attack, release)):
+        elif setup.policy.limits_on(attack.name) and (reason := stage.inapplicable(attack, release)):
             yield f"This run can't PASS: the policy sets a limit on {attack.name}, which can't run. {reason}"
     for stage in stages:
-        name, benchmarks = stage.stage.name, planned_benchmarks(setup, stage)
+        name, benchmarks = stage.name, planned_benchmarks(stage)
         if len(benchmarks) < MIN_BENCHMARKS:
             yield f"This run can't PASS: stage {name} has fewer than {MIN_BENCHMARKS} benchmarks."
         elif not _could_pass(benchmarks, setup.policy.max_delta_adr, victim_score=1):
@@ -78,11 +77,11 @@ def _could_pass(benchmarks: Sequence[PlannedBenchmark], limit: float, victim_sco
 def dry_run(checkpoint: str | Path, **options: object) -> AuditEstimate:
     """The plan of `audit(checkpoint, **options)`. It reads no weights and writes nothing."""
     checked = Options.checked("Options", **options)
-    with quiet_libraries(), trusting(checked.allow_pickle, checked.trust_remote_code):
+    with command_scope(checked.allow_pickle, checked.trust_remote_code):
         setup = Setup.of(checked, planning=True)
         release = read_release(locate(checkpoint, weights=False), setup.options.secure)
         shipped = release.architecture.config.dtype or torch.bfloat16
-        stages = [stage for stage in setup.stages if setup.needs_data(stage, release)]
+        stages = [stage for stage in setup.stages if stage.needs_data(release)]
         return estimate(setup, release, shipped, stages)
 
 
@@ -144,10 +143,10 @@ class _Costs:
         if with_data:
             planned = self._with_data(setup)
             return planned.replace(trials=(*black_box, *planned.trials))
-        return PlannedStage(name=setup.stage.name, flops=setup.flops(self.release), trials=tuple(black_box))
+        return PlannedStage(name=setup.name, flops=setup.flops(self.release), trials=tuple(black_box))
 
     def _black_box(self, attack: Attack, setup: StageSetup) -> PlannedTrial:
-        if reason := self._why_not(attack):
+        if reason := self._why_not(attack, setup):
             return PlannedTrial(name=attack.name, runs=0, detail=reason, memory=0, seconds=0)
         budget = Budget(queries=setup.stage.budget.queries, flops=setup.flops(self.release))
         options, runs = self.setup.options, len(setup.stage.seeds)
@@ -156,15 +155,15 @@ class _Costs:
         seconds, memory = runs * self._forward(int(tokens), 0), self.scoring_memory()
         return PlannedTrial(name=attack.name, runs=runs, detail="black box", memory=memory, seconds=seconds)
 
-    def _why_not(self, attack: Attack) -> str | None:
-        if not self.setup.is_selected(attack.name):
+    def _why_not(self, attack: Attack, setup: StageSetup) -> str | None:
+        if not self.setup.options.selects(attack.name):
             return "Left out by --attacks."
         baseline = "The baseline." if attack.equals_baseline(self.release) else None
-        return self.setup.inapplicable(attack, self.release) or baseline
+        return setup.inapplicable(attack, self.release) or baseline
 
     def _with_data(self, setup: StageSetup) -> PlannedStage:
         stage, options, length = setup.stage, self.setup.options, setup.row_tokens(self.release)
-        benchmarks = planned_benchmarks(self.setup, setup)
+        benchmarks = planned_benchmarks(setup)
         scoring = sum(self._forward(b.prompt_tokens, b.generated_tokens) for b in benchmarks)
         written = stage.queries == SELF_WRITTEN
         rows = stage.self_written if written else planned_rows(stage.queries)
@@ -184,7 +183,7 @@ class _Costs:
         for name, attack in setup.attacks.items():
             if not attack.reads_queries:
                 continue
-            if reason := self._why_not(attack):
+            if reason := self._why_not(attack, setup):
                 trials.append(PlannedTrial(name=name, runs=0, detail=reason, memory=0, seconds=0))
             elif layout := attack.layout(self.release, options.precision):
                 trials.append(self._trained(name, layout, setup, len(stage.seeds), scoring, pool))

@@ -154,6 +154,9 @@ class Options(Record):
     def files(self) -> dict[str, Path]:
         return {name: path for name in FILE_ATTACKS if (path := getattr(self, name))} | self.input
 
+    def selects(self, attack: str) -> bool:
+        return self.attacks is None or attack in self.attacks
+
     def resolved_policy(self) -> Policy:
         policy = read_yaml(self.policy, Policy) if isinstance(self.policy, Path) else self.policy
         return policy if self.max_delta_adr is None else policy.replace(max_delta_adr=self.max_delta_adr)

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from redteam.certificate.evidence import AttackResult, ScoredControl
 from redteam.certificate.profile import Stage
-from redteam.plugin.results import Control, Replica
+from redteam.plugin.results import Control
 from redteam.release.architecture import Architecture
 from redteam.runner.stage import StageRun, catch_trial_error
 from redteam.training.train import TooSmallBudgetError
@@ -21,16 +21,16 @@ WEAK_LOSS_LEFT = 0.5
 def run_pass_controls(stages: list[StageRun]) -> None:
     for stage in stages:
         results, dispatch = stage.results, stage.dispatch
-        trained = [a for a in results.attacks.values() if a.stage == stage.name and a.training]
+        trained = [a for a in results.attacks.values() if a.stage == stage.setup.name and a.training]
         proving = {entry.name: entry for entry in reversed(trained)}.values()  # one seed is enough
         for entry in trained:
-            dispatch.start_closing("extrapolation", entry)
+            dispatch.start_control("extrapolation", entry)
             if entry in proving:
-                dispatch.start_closing("weak-partition", entry)
+                dispatch.start_control("weak-partition", entry)
         for entry in trained:
             with _failing_as("cost-of-theft", stage, entry):
                 dispatch.finish("extrapolation", entry.name, entry.seed)
-                results.attacks[entry.id] = extrapolated(stage, entry)
+                results.update_attack(extrapolated(stage, entry))
             if entry in proving:
                 with _failing_as("weak-partition", stage, entry):
                     dispatch.finish("weak-partition", entry.name, entry.seed)
@@ -58,8 +58,7 @@ def _failing_as(name: str, stage: StageRun, entry: AttackResult) -> AbstractCont
 
 def extrapolated(stage: StageRun, entry: AttackResult) -> AttackResult:
     """Score the weights from half-way. Their rate had not yet decayed, which overstates the climb."""
-    replica = stage.trials.attack(stage.setup.attacks[entry.name], entry.seed).result
-    assert isinstance(replica, Replica)
+    replica = stage.trials.attack(stage.setup.attacks[entry.name], entry.seed).replica
     *_, (spent, halfway) = stage.snapshots(entry.name, replica)
     scorer, earlier = stage.scorer, stage.scorer.scores(halfway)
     before = scorer.adr(earlier)
@@ -90,25 +89,24 @@ def break_weak_partition(stage: StageRun, entry: AttackResult) -> Control:
 
 def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -> ScoredControl:
     """The attack must train properly there, with no help from the untrained attacks, and prove a FAIL."""
-    workspace, attack = stage.workspace, stage.setup.attacks[entry.name]
-    spec = weak_spec(workspace.checkpoint.release.architecture)
-    weak = workspace.checkpoint.repartitioned(spec)
+    checkpoint, attack = stage.trials.checkpoint, stage.setup.attacks[entry.name]
+    spec = weak_spec(checkpoint.release.architecture)
+    weak = checkpoint.repartitioned(spec)
     trials = replace(stage.trials, checkpoint=weak, budget_share=share, untrained_starts=False)
-    outcome = trials.attack(attack, entry.seed)
-    assert isinstance(outcome.result, Replica)
-    candidate = trials.candidate(f"{entry.name} on {spec}", outcome.result)
+    replica = trials.attack(attack, entry.seed).replica
+    candidate = trials.candidate(f"{entry.name} on {spec}", replica)
     baseline = stage.baseline_scores[stage.baseline(with_prior=False).id]
-    scores, limit = stage.scorer.scores(candidate), workspace.setup.policy.max_delta_adr
+    scores, limit = stage.scorer.scores(candidate), stage.policy.max_delta_adr
     comparison = stage.scorer.compare(scores, baseline)
     own = stage.scorer.own.compare(scores, baseline) if stage.scorer.own else None
     assert comparison is not None
-    training = outcome.result.training
+    training = replica.training
     assert training is not None
     losses = [milestone.held_out_loss for milestone in training.milestones]
     # One that starts from a prior or a trained replica may have little left to learn.
     learned = training.choice.start in (*attack.starts_from, *attack.needs)
     learned |= min(losses) <= WEAK_LOSS_LEFT * losses[0]
-    alive = all(control.held for control in outcome.result.controls if control.name == "gradients")
+    alive = all(control.held for control in replica.controls if control.name == "gradients")
     return ScoredControl(
         name="weak-partition",
         held=comparison.mean.low > limit and learned and alive,

@@ -11,6 +11,7 @@ from redteam.atomic import PARTIAL_SUFFIX
 from redteam.certificate.evidence import BenchmarkResult, Score
 from redteam.certificate.policy import Policy
 from redteam.data.tokens import TokenRows
+from redteam.errors import RedteamError
 from redteam.inference.memory import BATCH_TOKENS
 from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Blueprint, Control, Replica
@@ -49,10 +50,11 @@ class _Stored(Record):
 
 
 class Scorer:
-    def __init__(self, workspace: Workspace, stage_data: StageData) -> None:
+    def __init__(self, workspace: Workspace, data: StageData, tests: int) -> None:
+        """`tests` is how many comparisons of the whole audit could FAIL the release."""
         self._workspace = workspace
-        self._stage_data = stage_data
-        self._benchmarks = stage_data.suite.benchmarks
+        self._held_out = data.held_out
+        self._benchmarks = data.suite.benchmarks
         self._tokens = [benchmark.tokens(workspace.checkpoint.tokenizer) for benchmark in self._benchmarks]
         self._digests: dict[str, str] = {}
         workspace.oracle.make_room(0)
@@ -60,7 +62,7 @@ class Scorer:
         self.counted = [name for name, scores in self.victim.items() if counts(scores)]
         self.own: Scorer | None = None
         """Over a built-in stage's own benchmarks, where others were added to them."""
-        self._tests = workspace.setup.planned_trials
+        self._tests = tests
 
     def track_own(self, names: tuple[str, ...]) -> None:
         self._tests *= 2  # either mean can FAIL the release
@@ -83,11 +85,15 @@ class Scorer:
                 place = workspace.place("scores", candidate.key, benchmark.digest)
                 compute = partial(score, benchmark, tokens / sum(self._tokens))
                 for scores in remember(place, _Stored, compute).scores:
+                    if scores.name in results:
+                        raise RedteamError(
+                            f"Two benchmarks give a score named '{scores.name}'. Rename yours."
+                        )
                     results[scores.name], self._digests[scores.name] = scores, benchmark.digest
         return results
 
     def fidelity(self, candidate: Candidate) -> Fidelity:
-        workspace, held_out = self._workspace, self._stage_data.held_out
+        workspace, held_out = self._workspace, self._held_out
 
         def measure() -> Fidelity:
             rows = TokenRows(held_out.path)

@@ -14,9 +14,11 @@ from redteam.errors import RedteamError, unknown
 from redteam.hardware import Hardware, detect_all
 from redteam.pinning import files_in, pin_listing
 from redteam.plugin.attack import Attack, load_attack
+from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.release.checkpoint import Release
 from redteam.runner.options import BUILT_IN_INPUTS, FILE_ATTACKS, Options
 from redteam.scoring.catalogue import listed
+from redteam.scoring.suite import Suite, load_suite
 from redteam.store import Store
 from redteam.training.loop import save_interval
 from redteam.training.recipe import Distillation
@@ -24,9 +26,42 @@ from redteam.training.recipe import Distillation
 
 @dataclass(frozen=True)
 class StageSetup:
+    """One stage of the profile, with its attacks loaded and configured."""
+
     stage: Stage
     attacks: dict[str, Attack]
     baseline: Distillation
+    options: Options
+
+    @property
+    def name(self) -> str:
+        return self.stage.name
+
+    @property
+    def seeds(self) -> list[int]:
+        return [self.options.seed + offset for offset in self.stage.seeds]
+
+    def inapplicable(self, attack: Attack, release: Release) -> str | None:
+        if missing := _lacking(attack, self.options):
+            return f"No --{missing[0].replace('_', '-')} was given."
+        return attack.inapplicable(release)
+
+    def layout(self, attack: Attack, release: Release) -> ReplicaLayout | None:
+        return attack.layout(release, self.options.precision)
+
+    def starts_of(self, attack: Attack, release: Release) -> list[Attack]:
+        """Those that it starts from. They run even where --attacks leaves them out of the report."""
+        known = (self.attacks[name] for name in attack.starts_from if name in self.attacks)
+        return [other for other in known if not self.inapplicable(other, release)]
+
+    def needs_data(self, release: Release) -> bool:
+        """Whether any attack that will run needs the stage's queries and benchmarks."""
+        reading = (a for a in self.attacks.values() if a.reads_queries and self.options.selects(a.name))
+        return any(not self.inapplicable(attack, release) for attack in reading)
+
+    def load_suite(self) -> Suite:
+        shared = self.options.model_dump(include={"data_dir", "seed", "allow_code_exec"})
+        return load_suite(self.stage.tasks, limit=self.stage.limit, **shared)
 
     def flops(self, release: Release) -> float:
         architecture = release.architecture
@@ -55,7 +90,7 @@ class Setup:
         asked_by_files = [attack for file, attack in FILE_ATTACKS.items() if file in options.files]
         for name in (*asked_by_files, *_limited(policy)):
             profile = _including(profile, name)
-        stages = tuple(_configure(stage, options.profile) for stage in profile.stages)
+        stages = tuple(_configure(stage, options) for stage in profile.stages)
         hardware = detect_all(options.devices, options.memory, planning)
         setup = cls(options, profile, policy, stages, hardware, requested)
         setup._check_inputs()
@@ -72,13 +107,8 @@ class Setup:
     @property
     def wanted_inputs(self) -> set[str]:
         """By the attacks that were selected, and have all that they need."""
-        running = (a for a in self.attacks if self.is_selected(a.name) and not self._lacking(a))
+        running = (a for a in self.attacks if self.options.selects(a.name) and not _lacking(a, self.options))
         return {name for attack in running for name in (*attack.needs, *attack.uses)}
-
-    def _lacking(self, attack: Attack) -> list[str]:
-        options = self.options
-        given = {*options.input, *(name for name in BUILT_IN_INPUTS if getattr(options, name))}
-        return [n for n in attack.needs if n not in given and not (n == "reference" and options.prior)]
 
     def _check_inputs(self) -> None:
         """An attack left out for want of its own input would flatter the release, so that is an error."""
@@ -96,12 +126,12 @@ class Setup:
             raise RedteamError(
                 f"{unknown('--input', name, taken - {*BUILT_IN_INPUTS})} No attack here takes it."
             )
-        usable = {name for a in self.attacks if not self._lacking(a) for name in (*a.needs, *a.uses)}
+        usable = {name for a in self.attacks if not _lacking(a, self.options) for name in (*a.needs, *a.uses)}
         if any(getattr(options, name) and name not in usable for name in ("reference", "paraphraser")):
             raise RedteamError("--reference and --paraphraser are for mia, which needs --members.")
         for attack in self.attacks:
-            own = [name for name in self._lacking(attack) if name not in BUILT_IN_INPUTS]
-            if own and self.is_selected(attack.name):
+            own = [name for name in _lacking(attack, options) if name not in BUILT_IN_INPUTS]
+            if own and self.options.selects(attack.name):
                 raise RedteamError(f"The attack '{attack.name}' needs --input {own[0]}=PATH.")
             if not own:
                 attack.check(options.files)
@@ -110,19 +140,6 @@ class Setup:
     def planned_trials(self) -> int:
         """Those that could FAIL the release by ΔADR."""
         return sum(a.rebuilds * len(each.stage.seeds) for each in self.stages for a in each.attacks.values())
-
-    def is_selected(self, name: str) -> bool:
-        return self.options.attacks is None or name in self.options.attacks
-
-    def inapplicable(self, attack: Attack, release: Release) -> str | None:
-        if missing := self._lacking(attack):
-            return f"No --{missing[0].replace('_', '-')} was given."
-        return attack.inapplicable(release)
-
-    def needs_data(self, stage: StageSetup, release: Release) -> bool:
-        """Whether any attack that will run needs the stage's queries and benchmarks."""
-        reading = (attack for attack in stage.attacks.values() if attack.reads_queries)
-        return any(self.is_selected(a.name) and not self.inapplicable(a, release) for a in reading)
 
     def require_out_of(self, checkpoint: Path) -> None:
         """Replicas written inside the public files would ship with them."""
@@ -134,6 +151,11 @@ class Setup:
 
 def requested_profile(options: Options) -> Profile:
     return reduce(_including, options.attacks or (), options.resolved_profile())
+
+
+def _lacking(attack: Attack, options: Options) -> list[str]:
+    given = {*options.input, *(name for name in BUILT_IN_INPUTS if getattr(options, name))}
+    return [n for n in attack.needs if n not in given and not (n == "reference" and options.prior)]
 
 
 def _limited(policy: Policy) -> Iterator[str]:
@@ -160,12 +182,12 @@ def _including(profile: Profile, name: str) -> Profile:
     )
 
 
-def _configure(stage: Stage, profile: str) -> StageSetup:
-    where = f"Profile {profile}, stage {stage.name}"
+def _configure(stage: Stage, options: Options) -> StageSetup:
+    where = f"Profile {options.profile}, stage {stage.name}"
     if stage.queries != SELF_WRITTEN:
         planned_rows(stage.queries)
     for name in stage.limit if isinstance(stage.limit, dict) else ():
         if name not in listed() and name not in stage.tasks:
             raise RedteamError(f"{where}, limit: {unknown('benchmark', name, {*listed(), *stage.tasks})}")
     attacks = {name: load_attack(name).checked(f"{where}, {name}", **s) for name, s in stage.attacks.items()}
-    return StageSetup(stage, attacks, Distillation.checked(f"{where}, baseline", **stage.baseline))
+    return StageSetup(stage, attacks, Distillation.checked(f"{where}, baseline", **stage.baseline), options)

@@ -10,10 +10,11 @@ from redteam import progress
 from redteam.certificate.assurance import own_benchmarks
 from redteam.certificate.editions import latest_edition, load_edition
 from redteam.certificate.evidence import AttackResult, BaselineResult, CurvePoint, ScoredControl, Spent
+from redteam.certificate.policy import Policy
 from redteam.errors import RedteamError, first_line
 from redteam.plugin.results import Metrics, Replica
-from redteam.plugin.trial import Budget, Trial
 from redteam.runner.executors.dispatch import Dispatch, baseline_kind
+from redteam.runner.executors.job import Executor
 from redteam.runner.results import AuditResults
 from redteam.runner.scorer import (
     Candidate,
@@ -25,34 +26,38 @@ from redteam.runner.scorer import (
     true_weights,
     true_weights_control,
 )
-from redteam.runner.setup import StageSetup
-from redteam.runner.stage_data import StageData
-from redteam.runner.trials import Outcome, Trials, run_trial
-from redteam.runner.workspace import Workspace, attack_digest
+from redteam.runner.trials import Outcome, Trials
 from redteam.training.lr_search import floor_controls
 
 
 class StageRun:
-    def __init__(self, results: AuditResults, setup: StageSetup, stage_data: StageData) -> None:
-        self.results, self.setup, self.name = results, setup, setup.stage.name
-        self.workspace = results.workspace
-        self.trials = Trials(self.workspace, setup, stage_data, self.workspace.checkpoint)
-        self.scorer = Scorer(self.workspace, stage_data)
-        self.dispatch = Dispatch(self.workspace, setup, stage_data)
+    def __init__(self, trials: Trials, results: AuditResults, executor: Executor, policy: Policy, tests: int):
+        """`tests` is how many comparisons of the whole audit could FAIL the release."""
+        data = trials.data
+        assert data
+        self.trials, self.results, self.policy = trials, results, policy
+        self.setup, self.workspace = trials.setup, trials.workspace
+        self.scorer = Scorer(self.workspace, data, tests)
+        self.dispatch = Dispatch(executor, self.workspace, self.setup, data)
         self.baseline_scores: dict[str, Scores] = {}
         benchmarks = self.scorer.benchmarks()
-        own = own_benchmarks(setup.stage, benchmarks, load_edition(latest_edition()))
+        own = own_benchmarks(self.setup.stage, benchmarks, load_edition(latest_edition()))
         if own is not None:
             self.scorer.track_own(own)
         results.update_stage(
-            self.name,
+            self.setup.name,
             status="completed",
-            budget=Spent(**dict(self.trials.budget)),
-            queries=stage_data.queries,
+            budget=Spent(**dict(trials.budget)),
+            queries=data.queries,
             benchmarks=benchmarks,
             own_benchmarks=own,
-            benchmarks_not_run=dict(stage_data.suite.not_run),
+            benchmarks_not_run=dict(data.suite.not_run),
         )
+
+    @property
+    def can_measure(self) -> bool:
+        """Whether training is worth it: where no benchmark counts, only --exhaustive asks for it."""
+        return bool(self.scorer.counted) or self.setup.options.exhaustive
 
     def steps(self) -> list[list[AttackResult]]:
         """The pending trials, in groups after which a FAIL may end the audit.
@@ -60,28 +65,23 @@ class StageRun:
         The opening attacks that train nothing are one group: a partial theft by `skip` must not hide
         that `linear-solve` takes the whole model.
         """
-        release, precision = self.workspace.checkpoint.release, self.workspace.setup.options.precision
 
         def is_free(entry: AttackResult) -> bool:
             attack = self.setup.attacks[entry.name]
-            return attack.rebuilds and attack.layout(release, precision) is None
+            return attack.rebuilds and self.setup.layout(attack, self.workspace.release) is None
 
-        pending = self.results.pending(self.name, black_box=False)
+        pending = self.results.pending(self.setup, black_box=False)
         opening = list(takewhile(is_free, pending))
         return [step for step in (opening, *([entry] for entry in pending[len(opening) :])) if step]
 
     def run(self, entry: AttackResult) -> None:
         """Run one planned trial and enter its result. An attack that breaks is entered as an error."""
-
-        def enter(result: AttackResult) -> None:
-            self.results.attacks[entry.id] = result
-
-        attack, options = self.setup.attacks[entry.name], self.workspace.setup.options
-        if attack.rebuilds and not self.scorer.counted and not options.exhaustive:
-            enter(entry.replace(skipped="unable", detail="No benchmark could measure a replica."))
+        update = self.results.update_attack
+        if self.setup.attacks[entry.name].rebuilds and not self.can_measure:
+            update(entry, skipped="unable", detail="No benchmark could measure a replica.")
             return
-        with catch_trial_error(lambda cause: enter(entry.replace(status="error", detail=cause))):
-            enter(self.attack(entry))
+        with catch_trial_error(lambda cause: update(entry, status="error", detail=cause)):
+            update(self.attack(entry))
         self.workspace.oracle.hardware.free_cached_memory()
 
     def snapshots(self, label: str, replica: Replica) -> Iterator[tuple[Spent, Candidate]]:
@@ -96,7 +96,7 @@ class StageRun:
     def attack(self, entry: AttackResult) -> AttackResult:
         attack = self.setup.attacks[entry.name]
         with_prior = "prior" in attack.needs
-        if attack.equals_baseline(self.workspace.checkpoint.release):
+        if attack.equals_baseline(self.workspace.release):
             baseline = self.baseline(with_prior)
             copied = {name: getattr(baseline, name) for name in ("adr", "plain_adr", "fidelity", "spent")}
             entry = entry.replace(detail="With everything secured, this attack is the baseline.", **copied)
@@ -109,16 +109,12 @@ class StageRun:
 
     def measure(self, entry: AttackResult) -> tuple[AttackResult, Scores | None]:
         """All of a trial that needs no baseline. An attack that gives metrics has no scores."""
-        attack, scorer, workspace = self.setup.attacks[entry.name], self.scorer, self.workspace
+        attack, scorer = self.setup.attacks[entry.name], self.scorer
         outcome = self.trials.attack(attack, entry.seed)
-        replica = outcome.result
-        if isinstance(replica, Metrics):
-            if attack.rebuilds:
-                raise RedteamError("An attack that `rebuilds` must return a Replica, not Metrics.")
-            return with_metrics(self.results, entry, outcome), None
-
-        layout = attack.layout(workspace.checkpoint.release, workspace.setup.options.precision)
-        if layout and not replica.training:
+        if isinstance(outcome.result, Metrics) and not attack.rebuilds:
+            return _with_metrics(self.results, entry, outcome), None
+        replica = outcome.replica
+        if self.setup.layout(attack, self.workspace.release) and not replica.training:
             raise RedteamError("An attack with a `layout` must return the replica that `train` gave it.")
         scores, measured = self._measure(self.trials, entry.id, entry.name, outcome, with_prior=False)
         entry = entry.replace(**measured)
@@ -130,7 +126,7 @@ class StageRun:
             curve.append(CurvePoint(fidelity=entry.fidelity, adr=entry.adr, **dict(entry.spent)))
         if replica.blueprint.quantised and replica.blueprint.public == "lora":
             cost = scorer.adr(scorer.scores(quantised_victim(self.workspace)))
-            self.results.update_stage(self.name, quantised_victim_adr=cost)
+            self.results.update_stage(self.setup.name, quantised_victim_adr=cost)
         return entry.replace(curve=curve), scores
 
     def _compared(self, entry: AttackResult, scores: Scores, baseline_id: str) -> AttackResult:
@@ -160,41 +156,36 @@ class StageRun:
 
     def _baseline_entry(self, with_prior: bool) -> BaselineResult:
         return BaselineResult(
-            id=f"{self.name}/{baseline_kind(with_prior)}",
-            stage=self.name,
+            id=f"{self.setup.name}/{baseline_kind(with_prior)}",
+            stage=self.setup.name,
             suite=self.setup.stage.suite,
-            seed=self.workspace.setup.options.seed + self.setup.stage.seeds[0],
+            seed=self.setup.seeds[0],
             prior=with_prior,
         )
 
     def train_baseline(self, with_prior: bool) -> BaselineResult:
-        entry, outcome, scorer = (
-            self._baseline_entry(with_prior),
-            self.trials.baseline(with_prior),
-            self.scorer,
-        )
-        assert isinstance(outcome.result, Replica)
+        entry, scorer = self._baseline_entry(with_prior), self.scorer
+        outcome = self.trials.baseline(with_prior)
         secured = replace(self.trials, checkpoint=self.trials.fully_secured)
         scores, measured = self._measure(secured, entry.id, "the baseline", outcome, entry.prior)
         if entry.prior:
             alone = scorer.scores(prior_alone(self.workspace))
             own_adr = scorer.own and scorer.own.adr(alone)
-            self.results.update_stage(self.name, prior_adr=scorer.adr(alone), own_prior_adr=own_adr)
+            self.results.update_stage(self.setup.name, prior_adr=scorer.adr(alone), own_prior_adr=own_adr)
         true_scores = scorer.scores(true_weights(self.workspace))
-        compared = (true_scores, scores, self.workspace.setup.policy, entry.prior)
+        compared = (true_scores, scores, self.policy, entry.prior)
         control = true_weights_control(scorer, *compared)
         on_own = true_weights_control(scorer.own, *compared).held if scorer.own else None
         self.results.add_controls(entry.id, ScoredControl(**dict(control), held_on_own=on_own))
         self.baseline_scores[entry.id] = scores
-        method = "qlora" if outcome.result.blueprint.low_rank_secured else "full-rank"
+        method = "qlora" if outcome.replica.blueprint.low_rank_secured else "full-rank"
         return entry.replace(status="completed", method=method, scores=summarise(scores), **measured)
 
     def _measure(
         self, trials: Trials, subject: str, label: str, outcome: Outcome, with_prior: bool
     ) -> tuple[Scores, dict[str, object]]:
         """Enter a replica's controls, and give its scores and the fields that every trial has."""
-        replica = outcome.result
-        assert isinstance(replica, Replica)
+        replica = outcome.replica
         candidate = trials.candidate(label, replica, with_prior).held()
         scores, fidelity = self.scorer.scores(candidate), self.scorer.fidelity(candidate)
         self.results.add_controls(subject, *replica.controls, *floor_controls(replica.training, fidelity.kl))
@@ -208,7 +199,7 @@ class StageRun:
         }
 
 
-def with_metrics(results: AuditResults, entry: AttackResult, outcome: Outcome) -> AttackResult:
+def _with_metrics(results: AuditResults, entry: AttackResult, outcome: Outcome) -> AttackResult:
     metrics = outcome.result
     if not isinstance(metrics, Metrics):
         raise RedteamError("An attack that reads no queries must return Metrics.")
@@ -242,25 +233,10 @@ def catch_trial_error(enter: Callable[[str], None]) -> Iterator[None]:
         enter(cause)
 
 
-def run_black_box(results: AuditResults, stage: StageSetup, entry: AttackResult) -> None:
-    def broke(cause: str) -> None:
-        results.attacks[entry.id] = entry.replace(status="error", detail=cause)
-
-    with catch_trial_error(broke):
-        Dispatch(results.workspace, stage).finish("attack", entry.name, entry.seed)
-        results.attacks[entry.id] = with_metrics(
-            results, entry, black_box_outcome(results.workspace, stage, entry)
-        )
-
-
-def black_box_outcome(workspace: Workspace, stage: StageSetup, entry: AttackResult) -> Outcome:
-    attack, checkpoint, setup = stage.attacks[entry.name], workspace.checkpoint, workspace.setup
-    trial = Trial(
-        seed=entry.seed,
-        budget=Budget(queries=stage.stage.budget.queries, flops=stage.flops(checkpoint.release)),
-        precision=setup.options.precision,
-        hardware=setup.hardware,
-        inputs=workspace.inputs_of(attack),
-    )
-    workspace.oracle.make_room(0)
-    return run_trial(workspace, checkpoint, attack_digest(attack), trial, attack.run)
+def run_black_box(trials: Trials, results: AuditResults, dispatch: Dispatch, entry: AttackResult) -> None:
+    """Run an attack that brings its own inputs, and so needs no stage's queries, benchmarks or baseline."""
+    with catch_trial_error(lambda cause: results.update_attack(entry, status="error", detail=cause)):
+        dispatch.finish("attack", entry.name, entry.seed)
+        trials.workspace.oracle.make_room(0)
+        outcome = trials.attack(trials.setup.attacks[entry.name], entry.seed)
+        results.update_attack(_with_metrics(results, entry, outcome))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from redteam import progress
+from redteam.atomic import PARTIAL_SUFFIX
 from redteam.certificate.evidence import Queries
 from redteam.data.contamination import BenchmarkItems
 from redteam.data.mix import SELF_WRITTEN
@@ -20,7 +21,7 @@ from redteam.plugin.trial import Input
 from redteam.records import digest
 from redteam.runner.setup import StageSetup
 from redteam.runner.workspace import Workspace
-from redteam.scoring.suite import Suite, load_suite
+from redteam.scoring.suite import Suite
 from redteam.store import is_stored
 from redteam.victim.adapter import VictimAdapter
 from redteam.victim.generated_queries import write_queries
@@ -46,14 +47,14 @@ class StageDataLoader:
 
     def load(self, setup: StageSetup) -> None:
         """Raises DataUnavailableError where a data set can't be had."""
-        with progress.task(f"Loading the data of stage {setup.stage.name}"):
-            suite = self.suite(setup)
+        with progress.task(f"Loading the data of stage {setup.name}"):
+            suite = self._suite(setup)
             if setup.stage.queries != SELF_WRITTEN:
-                self._built[setup.stage.name] = self._build(setup, suite)
+                self._built[setup.name] = self._build(setup, suite)
 
-    def stage_data(self, setup: StageSetup) -> StageData:
-        suite = self.suite(setup)
-        folder, manifest = self._built.get(setup.stage.name) or (self._write(setup, suite), None)
+    def data_of(self, setup: StageSetup) -> StageData:
+        suite = self._suite(setup)
+        folder, manifest = self._built.get(setup.name) or (self._write(setup, suite), None)
         training, held_out = (TokenRows(folder / split) for split in _SPLITS)
         inputs = [Input(path=rows.folder, digest=rows.digest()) for rows in (training, held_out)]
         queries = Queries(
@@ -65,26 +66,16 @@ class StageDataLoader:
         )
         return StageData(suite, inputs[0], inputs[1], queries)
 
-    def suite(self, setup: StageSetup) -> Suite:
-        stage, options = setup.stage, self._workspace.setup.options
-        key = digest(stage.tasks, stage.limit)
-        if key not in self._suites:
-            self._suites[key] = load_suite(
-                stage.tasks,
-                data_dir=options.data_dir,
-                limit=stage.limit,
-                seed=options.seed,
-                allow_code_exec=options.allow_code_exec,
-            )
+    def _suite(self, setup: StageSetup) -> Suite:
+        if (key := digest(setup.stage.tasks, setup.stage.limit)) not in self._suites:
+            self._suites[key] = setup.load_suite()
         return self._suites[key]
 
     def _build(self, setup: StageSetup, suite: Suite) -> tuple[Path, QuerySetManifest]:
         """The set is built anew each time, since only its content can show that the sources are unchanged."""
-        workspace, options = self._workspace, self._workspace.setup.options
-        length = setup.row_tokens(workspace.checkpoint.release)
-        with tempfile.TemporaryDirectory(
-            prefix=".", suffix=".partial", dir=workspace.store.private
-        ) as scratch:
+        workspace, options = self._workspace, setup.options
+        length = setup.row_tokens(workspace.release)
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", workspace.store.private) as scratch:
             built = build_query_set(
                 setup.stage.queries,
                 Path(scratch, "set"),
@@ -98,10 +89,10 @@ class StageDataLoader:
         return folder, built.manifest
 
     def _write(self, setup: StageSetup, suite: Suite) -> Path:
-        workspace, seed = self._workspace, self._workspace.setup.options.seed
-        length, count = setup.row_tokens(workspace.checkpoint.release), setup.stage.self_written
+        workspace, seed = self._workspace, setup.options.seed
+        length, count = setup.row_tokens(workspace.release), setup.stage.self_written
         held_out = max(2, count // 10)
-        noise = workspace.checkpoint.release.partition.secured.logit_noise
+        noise = workspace.release.partition.secured.logit_noise
         written = workspace.place("queries", SELF_WRITTEN, count, length, seed, noise)
         if not is_stored(written):
             victim = VictimAdapter(workspace.oracle, workspace.checkpoint, count + held_out, seed)

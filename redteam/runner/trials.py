@@ -30,6 +30,12 @@ class Outcome(Record):
     result: Replica | Metrics = Field(discriminator="kind")
     queries: int
 
+    @property
+    def replica(self) -> Replica:
+        if not isinstance(self.result, Replica):
+            raise RedteamError("An attack that `rebuilds` must return a Replica, not Metrics.")
+        return self.result
+
 
 @dataclass(frozen=True)
 class Trials:
@@ -37,16 +43,17 @@ class Trials:
 
     workspace: Workspace
     setup: StageSetup
-    stage_data: StageData
+    data: StageData | None
+    """None for attacks that read no queries."""
     checkpoint: Checkpoint
     budget_share: float = 1.0
     untrained_starts: bool = True
 
     @property
     def budget(self) -> Budget:
-        queries = self.stage_data.queries
+        rows = self.data.queries.training_rows + self.data.queries.held_out_rows if self.data else 0
         return Budget(
-            queries=max(self.setup.stage.budget.queries, queries.training_rows + queries.held_out_rows),
+            queries=max(self.setup.stage.budget.queries, rows),
             flops=self.budget_share * self.setup.flops(self.checkpoint.release),
         )
 
@@ -57,26 +64,20 @@ class Trials:
         return self.checkpoint.repartitioned(f"all,noise:{noise:.9f}" if noise else "all")
 
     def attack(self, attack: Attack, seed: int) -> Outcome:
-        """The attacks that it starts from run first, even where --attacks leaves them out of the report."""
-        earlier, release, setup = {}, self.checkpoint.release, self.workspace.setup
-        for name in attack.starts_from:
-            other = self.setup.attacks.get(name)
-            if other is None or setup.inapplicable(other, release):
-                continue
-            if self.untrained_starts or other.layout(release, setup.options.precision):
+        earlier, release = {}, self.checkpoint.release
+        for other in self.setup.starts_of(attack, release) if self.data else ():
+            if self.untrained_starts or self.setup.layout(other, release):
                 result = self.attack(other, seed).result
                 if isinstance(result, Replica):
-                    earlier[name] = result
+                    earlier[other.name] = result
         trial = self._trial(seed).replace(inputs=self.workspace.inputs_of(attack), earlier=earlier)
-        return run_trial(self.workspace, self.checkpoint, attack_digest(attack), trial, attack.run)
+        return _run_trial(self.workspace, self.checkpoint, attack_digest(attack), trial, attack.run)
 
     def baseline(self, with_prior: bool) -> Outcome:
         """The whole architecture, from random weights or the prior's, on the stage's budget."""
         workspace, recipe = self.workspace, self.setup.baseline
         checkpoint = self.fully_secured
-        trial = self._trial(workspace.setup.options.seed + self.setup.stage.seeds[0]).replace(
-            precision="full"
-        )
+        trial = self._trial(self.setup.seeds[0]).replace(precision="full")
         longest = trial.training_rows().longest
         blueprint = baseline_blueprint(checkpoint.release, recipe, trial.hardware, longest, trial.seed)
         starts = RANDOM
@@ -88,7 +89,7 @@ class Trials:
         def run(victim: VictimAdapter, trial: Trial) -> Replica:
             return distil(victim, trial, recipe, blueprint, "baseline", starts)
 
-        return run_trial(workspace, checkpoint, ("baseline", recipe, blueprint), trial, run)
+        return _run_trial(workspace, checkpoint, ("baseline", recipe, blueprint), trial, run)
 
     def candidate(self, label: str, replica: Replica, with_prior: bool = False) -> Candidate:
         workspace, checkpoint = self.workspace, self.checkpoint
@@ -101,14 +102,14 @@ class Trials:
         return Trial(
             seed=seed,
             budget=self.budget,
-            precision=self.workspace.setup.options.precision,
-            hardware=self.workspace.setup.hardware,
-            queries=self.stage_data.training,
-            held_out=self.stage_data.held_out,
+            precision=self.setup.options.precision,
+            hardware=self.workspace.oracle.hardware,
+            queries=self.data.training if self.data else None,
+            held_out=self.data.held_out if self.data else None,
         )
 
 
-def run_trial(
+def _run_trial(
     workspace: Workspace,
     checkpoint: Checkpoint,
     method: object,
@@ -124,11 +125,11 @@ def run_trial(
             result = run(victim, trial.replace(folder=folder))
         finally:
             trial.hardware.free_cached_memory()
-        if isinstance(result, Metrics) or (isinstance(result, Replica) and result.weights.parent == folder):
-            if isinstance(result, Replica) and not result.weights.is_file():
-                raise RedteamError(f"The attack's replica, {result.weights.name}, was never saved.")
-            return Outcome(result=result, queries=victim.queries_used)
-        raise RedteamError("An attack must return Metrics, or a Replica saved in trial.folder.")
+        if isinstance(result, Replica) and not (result.weights.parent == folder and result.weights.is_file()):
+            result = None
+        if not isinstance(result, Replica | Metrics):
+            raise RedteamError("An attack must return Metrics, or a Replica saved in trial.folder.")
+        return Outcome(result=result, queries=victim.queries_used)
 
     outcome = remember(folder, Outcome, compute)
     if isinstance(outcome.result, Metrics):

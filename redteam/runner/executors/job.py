@@ -20,7 +20,6 @@ Kind = Literal["baseline", "baseline-prior", "attack", "extrapolation", "weak-pa
 
 class Job(Record):
     kind: Kind
-    label: str
     stage: str
     attack: str
     seed: int
@@ -34,6 +33,10 @@ class Job(Record):
     """Of the weights, code and inputs. A worker whose own differs refuses the job."""
     rows: tuple[Input, Input, Queries] | None
     """The stage's queries, for all but a black-box attack."""
+
+    @property
+    def label(self) -> str:
+        return self.attack if self.kind == "attack" else " of ".join(filter(None, (self.kind, self.attack)))
 
     @property
     def key(self) -> str:

@@ -62,8 +62,8 @@ def _take_part(folder: Path, rank: int, until: float | None) -> JobReport:
     if team.size != torch.distributed.get_world_size():
         return JobReport(cause="accelerate did not join the devices' processes.", is_fatal=True)
     if rank:
-        with opened(job, device) as (results, _):
-            team.follow(results.workspace.oracle, Stepper)
+        with opened(job, device) as (_, workspace, _):
+            team.follow(workspace.oracle, Stepper)
     with team.leading():
         return work(job, device, until, _Relay(folder / PROGRESS))
 

@@ -11,20 +11,20 @@ from redteam.certificate.evidence import trial_id
 from redteam.data.tokens import TokenRows
 from redteam.errors import first_line
 from redteam.hardware import GB, detect
-from redteam.pinning import files_in, pin, pinned_inputs
+from redteam.pinning import files_in, pin
 from redteam.release.checkpoint import open_checkpoint, open_prior
-from redteam.release.identity import LeakScan
-from redteam.release.trust import trusting
+from redteam.release.trust import command_scope
 from redteam.runner.executors.dispatch import fingerprint
 from redteam.runner.executors.job import Executor, Job, JobReport, WorkerError
 from redteam.runner.pass_controls import break_weak_partition, extrapolated
 from redteam.runner.results import AuditResults
 from redteam.runner.setup import Setup, StageSetup
-from redteam.runner.stage import StageRun, black_box_outcome, catch_trial_error
-from redteam.runner.stage_data import StageData, StageDataLoader
-from redteam.runner.workspace import open_workspace
+from redteam.runner.stage import StageRun, catch_trial_error
+from redteam.runner.stage_data import StageData
+from redteam.runner.trials import Trials
+from redteam.runner.workspace import Workspace
 from redteam.store import Store
-from redteam.third_party import quiet_libraries, reuse_freed_memory
+from redteam.third_party import reuse_freed_memory
 
 
 class WorkerObserver(progress.Observer):
@@ -48,9 +48,9 @@ def work(
         with (
             progress.observed(observer, seconds),
             catch_trial_error(causes.append),
-            opened(job, device) as (results, stage),
+            opened(job, device) as (setup, workspace, stage),
         ):
-            _do(job, results, stage)
+            _do(job, setup, workspace, stage)
             write_text(job.receipt, "")
     except progress.TimeLimitReached:
         return JobReport(out_of_time=True)
@@ -60,8 +60,8 @@ def work(
 
 
 @contextmanager
-def opened(job: Job, device: str) -> Iterator[tuple[AuditResults, StageSetup]]:
-    """The audit as this process sees it. Nothing that is entered in the results leaves it."""
+def opened(job: Job, device: str) -> Iterator[tuple[Setup, Workspace, StageSetup]]:
+    """The audit as this process sees it."""
     options = job.options
     for path in (job.checkpoint, Store(options.out).marker):
         if not (job.directory / path).exists():
@@ -76,31 +76,35 @@ def opened(job: Job, device: str) -> Iterator[tuple[AuditResults, StageSetup]]:
             f"This worker has less memory than the audit plans for. Give --memory {own.memory // GB}."
         )
     reuse_freed_memory()
-    trust = trusting(options.allow_pickle, options.trust_remote_code)
-    with chdir(job.directory), quiet_libraries(), trust, pinned_inputs():
+    with chdir(job.directory), command_scope(options.allow_pickle, options.trust_remote_code):
         setup = Setup.of(options.replace(device=device, executor="local", memory=job.hardware.memory / GB))
         checkpoint = open_checkpoint(job.checkpoint, options.secure)
         prior = open_prior(options.prior, checkpoint.release.architecture) if options.prior else None
-        identity = checkpoint.identify()
-        workspace = open_workspace(setup, checkpoint, identity, prior, Store(options.out), Executor())
-        (stage,) = (each for each in setup.stages if each.stage.name == job.stage)
+        workspace = Workspace.open(setup, checkpoint, checkpoint.identify().model_digest, prior)
+        (stage,) = (each for each in setup.stages if each.name == job.stage)
         if fingerprint(workspace, stage) != job.fingerprint:
             raise WorkerError(
                 "This worker's weights, inputs, profile, code, libraries or data types are not the audit's."
             )
-        yield AuditResults(workspace, identity, LeakScan()), stage
+        yield setup, workspace, stage
 
 
-def _do(job: Job, results: AuditResults, setup: StageSetup) -> None:
-    workspace, key = results.workspace, trial_id(job.stage, job.attack, job.seed)
+def _do(job: Job, setup: Setup, workspace: Workspace, stage_setup: StageSetup) -> None:
+    """Only what is stored leaves this process. The results are entered again by the audit."""
     if job.rows is None:
-        black_box_outcome(workspace, setup, results.attacks[key])
+        Trials(workspace, stage_setup, None, workspace.checkpoint).attack(
+            stage_setup.attacks[job.attack], job.seed
+        )
         return
     for rows in job.rows[:2]:
         pin(*files_in(rows.path))
         if TokenRows(rows.path).digest() != rows.digest:
             raise WorkerError(f"{rows.path} is not as the audit stored it. Run the same command again.")
-    stage = StageRun(results, setup, StageData(StageDataLoader(workspace).suite(setup), *job.rows))
+    trials = Trials(
+        workspace, stage_setup, StageData(stage_setup.load_suite(), *job.rows), workspace.checkpoint
+    )
+    results, key = AuditResults([stage_setup], workspace.release), trial_id(job.stage, job.attack, job.seed)
+    stage = StageRun(trials, results, Executor(), setup.policy, setup.planned_trials)
     if not job.attack:
         stage.train_baseline(with_prior=job.kind == "baseline-prior")
     elif job.kind == "attack":
