@@ -1,20 +1,16 @@
-"""The certificate: the evidence, the policy and the verdict; and its short form for customers."""
+"""The certificate: the evidence, the policy and the verdict that follows from them."""
 
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
-
-from pydantic import PositiveInt
 
 from redteam.atomic import write_text
 from redteam.certificate.assurance import Assurance, assurance_of
 from redteam.certificate.envelope import CERTIFICATE_TYPE, is_envelope, open_envelope
 from redteam.certificate.evidence import Evidence
 from redteam.certificate.policy import Policy
-from redteam.certificate.profile_digest import shortcomings
-from redteam.certificate.verdict import Judgement, Verdict, judge, strongest_replica
+from redteam.certificate.verdict import Judgement, judge
 from redteam.errors import RedteamError
-from redteam.records import Record
 from redteam.release.partition import MANIFEST, PUBLIC
 from redteam.safe_json import Document, read_document, validated
 
@@ -85,34 +81,3 @@ class Certificate(Evidence, _Heading):
         if MANIFEST not in files:
             return {}
         return {name.removeprefix(prefix): files[name] for name in files if name.startswith(prefix)}
-
-
-class CustomerStatement(Record):
-    format_version: Literal[1]
-    verdict: Verdict
-    waivers: tuple[str, ...] = ()
-    highest_adr: float | None = None
-    assurance: Assurance
-    edition: PositiveInt = 1
-    profile_digest: str | None = None
-    """Left out where no pin may accept the run."""
-    policy: Policy
-    """A PASS means nothing without the limits that it was within."""
-    created: datetime
-
-    @classmethod
-    def of(cls, certificate: Certificate) -> "CustomerStatement":
-        strongest = strongest_replica(certificate)
-        return cls(
-            format_version=1,
-            verdict=certificate.verdict,
-            waivers=certificate.policy.waivers,
-            highest_adr=strongest.adr if strongest else None,
-            assurance=certificate.assurance,
-            edition=certificate.edition,
-            profile_digest=None
-            if shortcomings(certificate, certificate.policy)
-            else certificate.profile_digest,
-            policy=certificate.policy,
-            created=certificate.created,
-        )

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from redteam.certificate.assurance import Assurance, assurance_of
+from redteam.certificate.customer import CustomerStatement
 from redteam.certificate.editions import load_edition
 from redteam.certificate.pass_conditions import Reason
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import Profile, load_profile
 from redteam.certificate.profile_digest import named_files, profile_digest, shortcomings
-from redteam.certificate.record import Certificate, CustomerStatement
+from redteam.certificate.record import Certificate
 from redteam.certificate.verdict import Judgement, judge
 from redteam.errors import RedteamError
 

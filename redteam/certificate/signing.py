@@ -20,6 +20,7 @@ from securesystemslib.signer import (  # type: ignore[attr-defined]
 )
 
 from redteam.atomic import write_text
+from redteam.certificate.customer import CustomerStatement
 from redteam.certificate.envelope import (
     CERTIFICATE_TYPE,
     CUSTOMER_TYPE,
@@ -28,7 +29,7 @@ from redteam.certificate.envelope import (
     StoredEnvelope,
     open_envelope,
 )
-from redteam.certificate.record import FILE_NAME, Certificate, CustomerStatement
+from redteam.certificate.record import FILE_NAME, Certificate
 from redteam.errors import RedteamError
 from redteam.records import Record
 from redteam.safe_json import read_bytes, read_document, validated

@@ -10,12 +10,13 @@ from securesystemslib.signer import Key  # type: ignore[attr-defined]
 
 from redteam.certificate.assurance import Assurance
 from redteam.certificate.consistency import inconsistencies, structure_errors
+from redteam.certificate.customer import CustomerStatement
 from redteam.certificate.editions import latest_edition
 from redteam.certificate.envelope import CUSTOMER_TYPE, StoredEnvelope, is_envelope, open_envelope
 from redteam.certificate.file_check import check_files, check_whole_model
 from redteam.certificate.pass_conditions import Reason
 from redteam.certificate.policy import Policy
-from redteam.certificate.record import FILE_NAME, Certificate, CustomerStatement
+from redteam.certificate.record import FILE_NAME, Certificate
 from redteam.certificate.requirements import (
     certificate_shortfalls,
     edition_shortfalls,
