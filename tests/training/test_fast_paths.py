@@ -80,7 +80,7 @@ def assert_same(ours, theirs, tolerance=1e-3):
 def test_packed_rows_and_fused_qlora(family, saved, tmp_path, device):
     setting, rows = rig(saved(family), "1", tmp_path, device=device), ROWS[::9]
     objective = MatchLogits(trainee_for(setting, QLORA))
-    assert packing.packs(objective.trainee.model, 9) == (family in PLAIN_FAMILIES)
+    assert packing.supports_packing(objective.trainee.model, 9) == (family in PLAIN_FAMILIES)
     assert_same(fast(setting, objective, rows), plain(setting, QLORA, "all", rows))
 
 
@@ -174,7 +174,7 @@ def test_rows_that_open_alike_run_their_opening_once(family, device):
 
 def test_rows_longer_than_a_sliding_window_are_not_packed():
     model = tiny.random_model("mistral")
-    assert (packing.packs(model, 8), packing.packs(model, 9)) == (True, False)
+    assert (packing.supports_packing(model, 8), packing.packs(model, 9)) == (True, False)
 
 
 @pytest.mark.parametrize("spec", ["2,3.mlp", "3,head", "head"])
