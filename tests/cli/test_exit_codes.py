@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from redteam.certificate.retire import RunFolder
+from redteam.store import Store
 from tests import tiny
 
 FAILED = Path(__file__).parents[2] / "reports" / "fail-bottom-1.json"
@@ -120,7 +120,7 @@ def test_a_signal_stops_an_audit_as_ctrl_c_does(signals, attack, flags, learned,
     assert "Traceback" not in said
     assert not [p for p in psutil.wait_procs(children, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE]
     assert not [*out.rglob("*.partial"), *out.glob("certificate*")]
-    with RunFolder(out).claimed():
+    with Store(out).claimed():
         pass
 
 
