@@ -174,7 +174,7 @@ def test_rows_that_open_alike_run_their_opening_once(family, device):
 
 def test_rows_longer_than_a_sliding_window_are_not_packed():
     model = tiny.random_model("mistral")
-    assert (packing.supports_packing(model, 8), packing.packs(model, 9)) == (True, False)
+    assert (packing.supports_packing(model, 8), packing.supports_packing(model, 9)) == (True, False)
 
 
 @pytest.mark.parametrize("spec", ["2,3.mlp", "3,head", "head"])

@@ -16,9 +16,7 @@ from tests import tiny
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 # The workers import redteam afresh, so only the command's own process is unable to train.
-DRIVER = (
-    "from redteam.training import step; del step.Stepper.step; from redteam.cli import main; main()"
-)
+DRIVER = "from redteam.training import step; del step.Stepper.step; from redteam.cli import main; main()"
 
 
 def started(*arguments):
