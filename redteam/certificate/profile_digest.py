@@ -82,7 +82,8 @@ def _named_in(node: yaml.Node | None, key: str, folder: Path) -> Iterator[Path]:
         for child in node.value:
             yield from _named_in(child, key, folder)
     elif node and node.tag == "!function":
-        yield folder / (node.value.rpartition(".")[0].replace(".", "/") + ".py")
+        module = folder / (node.value.rpartition(".")[0].replace(".", "/") + ".py")
+        yield from sorted(module.parent.glob("*.py"))  # it may import those beside it
     elif node and key == "data_files" and (found := glob.glob(node.value, recursive=True)):  # noqa: PTH207
         yield from map(Path, sorted(found))  # lm-eval looks in the working folder first
     elif node and key in _FILE_KEYS:

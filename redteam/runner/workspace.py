@@ -6,18 +6,25 @@ from pathlib import Path
 from typing import Self
 
 from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
 
+from redteam.errors import RedteamError, first_line
 from redteam.hardware import GB
-from redteam.pinning import require_unchanged
+from redteam.pinning import files_in, require_unchanged
 from redteam.plugin.attack import Attack
 from redteam.plugin.trial import Input
-from redteam.records import digest
-from redteam.release.checkpoint import Checkpoint, Release
-from redteam.runner.inputs import open_inputs
+from redteam.records import digest, file_digest
+from redteam.release.checkpoint import Checkpoint, Release, open_checkpoint, pin_model
+from redteam.release.config import check_config
+from redteam.release.hub import is_descriptive, locate
+from redteam.release.shards import read_shards
+from redteam.runner.options import Options
 from redteam.runner.setup import Setup
 from redteam.store import Store, plugin_digest
 from redteam.victim.cache import AnswerCache
 from redteam.victim.oracle import Oracle
+
+PARAPHRASER = "google-t5/t5-base"
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Workspace:
         store, budget = Store(setup.options.out), setup.options.answer_cache
         cache = AnswerCache(store.private / "answers", None if budget is None else budget * GB)
         oracle = Oracle(checkpoint, model_digest, setup.hardware, cache)
-        return cls(checkpoint, oracle, store, open_inputs(setup, prior), prior.weights if prior else None)
+        return cls(checkpoint, oracle, store, _open_inputs(setup, prior), prior.weights if prior else None)
 
     @property
     def release(self) -> Release:
@@ -52,3 +59,53 @@ class Workspace:
 def attack_digest(attack: Attack) -> str:
     """An attack's name, settings and code, so that editing a plug-in repeats its trials."""
     return digest(attack.name, attack, plugin_digest(type(attack)))
+
+
+def _open_inputs(setup: Setup, prior: Checkpoint | None) -> dict[str, Input]:
+    """The user's files and public models, fetched and checked now so that a wrong name costs no work."""
+    options, wanted = setup.options, setup.wanted_inputs
+    inputs = {name: _file_input(path) for name, path in options.files.items()}
+    if prior:
+        inputs["prior"] = _model_input(prior)
+    reference = open_checkpoint(options.reference, "all") if options.reference else prior
+    if reference and "reference" in wanted:
+        reference.require_tokenizer()
+        inputs["reference"] = inputs["prior"] if reference is prior else _model_input(reference)
+    if "paraphraser" in wanted and (options.paraphraser or "reference" in inputs):
+        inputs["paraphraser"] = _paraphraser_input(options)
+    return inputs
+
+
+def _model_input(model: Checkpoint) -> Input:
+    return Input(path=model.folder, digest=model.identify().model_digest)
+
+
+def _file_input(path: Path) -> Input:
+    if path.is_file():
+        return Input(path=path, digest=file_digest(path))
+    files = {file.relative_to(path).as_posix(): file_digest(file) for file in files_in(path)}
+    return Input(path=path, digest=digest(files))
+
+
+def _paraphraser_input(options: Options) -> Input:
+    if options.data_dir and not options.paraphraser:
+        raise RedteamError(
+            f"SPV-MIA needs a T5 model, and with --data-dir none is fetched. Give --paraphraser a copy of "
+            f"{PARAPHRASER}."
+        )
+    folder: Path = locate(options.paraphraser or PARAPHRASER)
+    pin_model(folder)
+    check_config(folder)
+    try:
+        config, tokenizer = (
+            kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            for kind in (AutoConfig, AutoTokenizer)
+        )
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise RedteamError(f"The paraphraser {folder} can't be read: {first_line(error)}") from error
+    if not config.is_encoder_decoder or "<extra_id_99>" not in tokenizer.get_vocab():
+        raise RedteamError(f"The paraphraser {folder} is no T5 model. Use one such as google-t5/t5-base.")
+    if all(stored.pickled for stored in read_shards(folder).values()):
+        raise RedteamError(f"The paraphraser {folder} has no safetensors weights.")
+    files = [path for path in folder.iterdir() if is_descriptive(path.name) or path.suffix == ".safetensors"]
+    return Input(path=folder, digest=digest({path.name: file_digest(path) for path in files}))

@@ -127,9 +127,7 @@ def test_a_signal_stops_an_audit_as_ctrl_c_does(signals, attack, flags, learned,
 def members(audit):
     try:
         return [
-            child
-            for child in audit.children()
-            if "redteam.runner.executors.multi_gpu_process" in child.cmdline()
+            child for child in audit.children() if "redteam.runner.executors.multi_gpu" in child.cmdline()
         ]
     except psutil.Error:
         return []

@@ -12,6 +12,8 @@ import torch
 
 import redteam
 from redteam import pinning
+from redteam.certificate.profile import load_profile
+from redteam.certificate.profile_digest import profile_digest
 from redteam.inference.loading import load_model
 from redteam.progress import Observer
 from redteam.release.checkpoint import open_checkpoint, write_partitioned
@@ -213,14 +215,17 @@ def test_a_tasks_included_file_is_pinned_and_its_helpers_are_in_its_digest(tmp_p
     )
     (tmp_path / "judge.py").write_text("def score(doc, results): return {'acc': 1}")
 
-    def load():
-        options = {"data_dir": None, "limit": None, "seed": 0, "allow_code_exec": False}
-        return load_suite([str(tmp_path / "own.yaml")], **options).benchmarks[0].digest
+    tasks = [str(tmp_path / "own.yaml")]
+    profile = load_profile(str(tiny.write_profile(tmp_path / "profile", tasks=tasks)))
 
+    def digests():
+        suite = load_suite(tasks, data_dir=None, limit=None, seed=0, allow_code_exec=False)
+        return {suite.benchmarks[0].digest, profile_digest(profile)}
+
+    before = digests()
+    (tmp_path / "rules.py").write_text("STRICT = True")
     with pinning.pinned_inputs():
-        before = load()
-        (tmp_path / "rules.py").write_text("STRICT = True")
-        assert load() != before
+        assert digests().isdisjoint(before)
         changed_and_put_back(Path(base))
         with pytest.raises(redteam.RedteamError, match=r"base\.yaml changed"):
             pinning.require_unchanged()

@@ -53,17 +53,9 @@ def _from_file(path: Path) -> tuple[str, list[Definition]]:
         raise RedteamError(f"The task file {path} does not exist.")
     pin(path)
     name = _read(path, functions=False).get("task")
-    _pin_includes(path)
     if not isinstance(name, str) or not name or Path(name).name != name or name == "..":
         raise RedteamError(f"{path} must define one task, with a plain name under `task`.")
     return name, [Definition(name, path, Path(name))]
-
-
-def _pin_includes(path: Path) -> None:
-    included = yaml.load(path.read_bytes(), yaml.BaseLoader).get("include", [])
-    for name in [included] if isinstance(included, str) else included:
-        pin(path.parent / name)
-        _pin_includes(path.parent / name)
 
 
 def _members(member: str | Mapping[str, Any], overrides: Mapping[str, Any]) -> Iterator[Definition]:

@@ -40,9 +40,7 @@ def test_two_devices_take_the_steps_that_one_takes(learned, options, tmp_path, d
 
 
 def members():
-    return [
-        p for p in psutil.Process().children() if "redteam.runner.executors.multi_gpu_process" in p.cmdline()
-    ]
+    return [p for p in psutil.Process().children() if "redteam.runner.executors.multi_gpu" in p.cmdline()]
 
 
 def test_a_device_that_dies_is_an_error_and_leaves_no_process(learned, options, tmp_path):
