@@ -5,7 +5,7 @@ One forward pass gives every loss. The blind classifier never sees the model (Da
 
 import math
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,12 +23,11 @@ from redteam.data.readers import read_queries
 from redteam.data.tokenization import encode
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.inference.batching import by_length, pad_rows
-from redteam.inference.kv_cache import device_of
-from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK
-from redteam.release.forward import final_hidden, head_logits
+from redteam.inference.batching import padded_batches
+from redteam.inference.likelihood import logit_chunks
+from redteam.inference.memory import LOGIT_CHUNK
+from redteam.release.forward import device_of
 from redteam.victim.adapter import VictimAdapter
-from redteam.victim.answers import BLOCK_ROWS
 
 from .roc import FOLDS, Members, Scores, folds
 
@@ -91,40 +90,36 @@ def victim_losses(victim: VictimAdapter, rows: Sequence[TokenRow], label: str, l
     """`lowest` asks for Min-K%++ too, which takes a second look at every logit."""
     order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))  # neighbours run together
     answers = victim.ask([rows[index] for index in order])
-    blocks = [range(len(rows))[first : first + BLOCK_ROWS] for first in range(0, len(rows), BLOCK_ROWS)]
 
-    def logits(block: Sequence[int]) -> Iterable[Tensor]:
-        answers.keep_only(block)
-        return answers.logits(block)
+    def blocks() -> Iterator[tuple[range, Iterable[Tensor]]]:
+        for block in answers.blocks():
+            answers.keep_only(block)
+            yield block, answers.logits(block)
 
-    losses = _measure([rows[index] for index in order], blocks, logits, label, lowest)
+    losses = _measure([rows[index] for index in order], blocks(), label, lowest)
     return Losses(*(figures[np.argsort(order)] for figures in losses))
 
 
 @torch.no_grad()
 def model_losses(model: Any, rows: Sequence[TokenRow], label: str) -> NDArray[np.float64]:
-    def logits(group: Sequence[int]) -> Iterable[Tensor]:
-        tokens, real = pad_rows([rows[index] for index in group], device_of(model))
-        chunks = final_hidden(model, tokens)[real].split(LOGIT_CHUNK)
-        return (head_logits(model, hidden).float() for hidden in chunks)
-
-    groups = list(by_length([len(row.tokens) for row in rows], BATCH_TOKENS))
-    return _measure(rows, groups, logits, label, lowest=False).mean
+    padded = padded_batches(rows, device_of(model))
+    batches = ((group, logit_chunks(model, tokens, real)) for group, tokens, real in padded)
+    return _measure(rows, batches, label, lowest=False).mean
 
 
 def _measure(
     rows: Sequence[TokenRow],
-    groups: Iterable[Sequence[int]],
-    logits: Callable[[Sequence[int]], Iterable[Tensor]],
+    batches: Iterable[tuple[Sequence[int], Iterable[Tensor]]],
     label: str,
     lowest: bool,
 ) -> Losses:
+    """`batches` gives some positions in `rows`, and those rows' logits in chunks."""
     figures = np.full((len(Losses._fields), len(rows)), np.nan)
     with progress.task(label) as advance:
-        for group in groups:
+        for group, logits in batches:
             # A row's last position predicts nothing that is known, and is dropped below.
             following = torch.tensor([token for n in group for token in (*rows[n].tokens[1:], 0)])
-            pairs = zip(logits(group), following.split(LOGIT_CHUNK), strict=True)
+            pairs = zip(logits, following.split(LOGIT_CHUNK), strict=True)
             positions = torch.cat([_token_scores(chunk, wanted, lowest) for chunk, wanted in pairs]).cpu()
             for index, row in zip(group, positions.split([len(rows[n].tokens) for n in group]), strict=True):
                 reply = row[max(rows[index].answer_start - 1, 0) : -1]

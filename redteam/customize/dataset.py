@@ -22,7 +22,7 @@ from redteam.customize.examples import (
 from redteam.customize.options import Options
 from redteam.customize.result import Objective, Template, TrainingData
 from redteam.data.query import Query
-from redteam.data.tokenization import BATCH_ROWS, encode
+from redteam.data.tokenization import BATCH_ROWS, encode, shared_length
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
 from redteam.inference.batching import Batcher
@@ -84,8 +84,7 @@ def _plain(query: Query, encoder: RequestEncoder, end: tuple[int, ...]) -> Token
 
 def _after(prompt: Sequence[int], tokens: Sequence[int]) -> TokenRow:
     """The prompt's last token may merge with the reply's first, so its own length won't do."""
-    differing = (index for index, pair in enumerate(zip(prompt, tokens, strict=False)) if pair[0] != pair[1])
-    return TokenRow(tokens, next(differing, len(prompt)))
+    return TokenRow(tokens, shared_length(prompt, tokens))
 
 
 def longest(rows: Sequence[Encoded]) -> int:

@@ -1,50 +1,78 @@
-"""Batches of rows of similar length, sized by token count, that shrink when memory runs out."""
+"""Cut rows into batches by token count, pad them, and shrink the batches when memory runs out."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
 from redteam.hardware import is_out_of_memory
+from redteam.inference.memory import BATCH_TOKENS
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Run = Callable[[Sequence[Job]], Sequence[Result]]
+Cost = Callable[[Sequence[Job], Job], float]
+"""The tokens that a job adds to a batch, which may be empty. It is infinite where the job must not join."""
 
 _SMALLEST_BATCH = 16
 
 
-def by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
-    """Positions in `lengths`, longest first, in groups of at most `max_tokens` padded tokens (or one row)."""
-    group: list[int] = []
-    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
-        longest = lengths[group[0]] if group else 0
+def batches(
+    jobs: Sequence[Job], cost: Cost[Job], max_tokens: int, start: int = 0
+) -> Iterator[tuple[list[Job], int]]:
+    """The jobs from `start`, in order, in batches of at most `max_tokens` (or one job), with their tokens."""
+    while start < len(jobs):
+        batch, tokens = [jobs[start]], cost([], jobs[start])
+        while (start := start + 1) < len(jobs) and (more := tokens + cost(batch, jobs[start])) <= max_tokens:
+            batch.append(jobs[start])
+            tokens = more
+        yield batch, int(tokens)
+
+
+def by_length(lengths: Sequence[int], max_tokens: int, packed: bool = False) -> Iterator[list[int]]:
+    """Batches of positions in `lengths`, longest first. Padding counts, unless the rows will be `packed`."""
+
+    def cost(batch: Sequence[int], row: int) -> float:
+        width = lengths[batch[0] if batch and not packed else row]
         # Starting afresh is cheaper than padding a row to twice its length.
-        if group and (longest * (len(group) + 1) > max_tokens or longest > 2 * lengths[position] + 16):
-            yield group
-            group = []
-        group.append(position)
-    if group:
-        yield group
+        return width if width <= 2 * lengths[row] + 16 else math.inf
+
+    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    return (batch for batch, _ in batches(order, cost, max_tokens))
 
 
-def pad_rows(rows: Sequence[TokenRow], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Tokens padded on the right, and where the real ones are. No token id marks padding, so EOS is kept."""
-    tokens = pad_sequence([torch.tensor(row.tokens) for row in rows], batch_first=True)
-    lengths = torch.tensor([len(row.tokens) for row in rows])
-    return tokens.to(device), (torch.arange(tokens.shape[1]) < lengths[:, None]).to(device)
+def pad_rows(
+    rows: Sequence[TokenRow | Sequence[int]], device: torch.device, *, left: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The rows as one tensor, and where the real tokens are. No token id marks padding, so EOS is kept."""
+    ids = [row.tokens if isinstance(row, TokenRow) else row for row in rows]
+    real = torch.arange(max(map(len, ids))) < torch.tensor([[len(row)] for row in ids])
+    real = real.flip(1) if left else real
+    tokens = real.long().masked_scatter(real, torch.tensor([token for row in ids for token in row]))
+    return tokens.to(device), real.to(device)
+
+
+def padded_batches(
+    rows: Sequence[TokenRow], device: torch.device
+) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """For each batch of similar lengths: its positions in `rows`, and what `pad_rows` makes of them."""
+    for batch in by_length([len(row.tokens) for row in rows], BATCH_TOKENS):
+        yield batch, *pad_rows([rows[index] for index in batch], device)
 
 
 class Batcher:
+    """Runs jobs in batches of `tokens`, which it halves for good whenever one runs out of memory."""
+
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
 
     def map(
         self,
-        run: Callable[[Sequence[Job]], Sequence[Result]],
+        run: Run[Job, Result],
         jobs: Sequence[Job],
         shape: Callable[[Job], tuple[int, int]],
         *,
@@ -56,64 +84,36 @@ class Batcher:
         A batch holds up to `stretch` times the token budget, and pads no row by more than `padding`.
         The longest go first, so that a shortage of memory shows at once.
         """
+
+        def cost(batch: Sequence[Job], job: Job) -> float:
+            (rows, length), (_, width) = shape(job), shape(batch[0] if batch else job)
+            return rows * width if width - length <= padding else math.inf
+
         waiting = sorted(jobs, key=lambda job: -shape(job)[1])
-        start = 0
-        while start < len(waiting):
-            rows, width = shape(waiting[start])
-            end = start + 1
-            while end < len(waiting):
-                more, length = shape(waiting[end])
-                if (rows + more) * width > stretch * self.tokens or width - length > padding:
-                    break
-                rows, end = rows + more, end + 1
-            results = _unless_out_of_memory(run, waiting[start:end])
-            if results is None:
-                self._halve(rows * width)
-                continue
-            yield list(zip(waiting[start:end], results, strict=True))
-            start = end
+        if not (yield from self.map_in_order(run, waiting, cost, stretch)):
+            raise RedteamError(
+                "The model ran out of memory even on the smallest batch. Free some, or use a larger device."
+            )
 
     def map_in_order(
-        self,
-        run: Callable[[Sequence[Job]], Sequence[Result]],
-        jobs: Sequence[Job],
-        added: Callable[[Job, Job], int],
-    ) -> Iterator[list[tuple[Job, Result]]]:
-        """The same for jobs that must stay in order. `added` gives a job's tokens after the one before.
-
-        It stops early where a job hardly fits by itself.
-        """
+        self, run: Run[Job, Result], jobs: Sequence[Job], cost: Cost[Job], stretch: int = 1
+    ) -> Generator[list[tuple[Job, Result]], None, bool]:
+        """The same, in the order given. It stops early, and returns False, once no batch can be smaller."""
         start = 0
         while start < len(jobs):
-            end, tokens = start + 1, 0
-            while end < len(jobs) and tokens + (more := added(jobs[end - 1], jobs[end])) <= self.tokens:
-                end, tokens = end + 1, tokens + more
-            results = _unless_out_of_memory(run, jobs[start:end])
-            if results is None:
-                if min(self.tokens, tokens) < 2 * _SMALLEST_BATCH:
-                    return
-                self._halve(tokens)
+            batch, tokens = next(batches(jobs, cost, stretch * self.tokens, start))
+            try:
+                results = run(batch)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            else:
+                yield list(zip(batch, results, strict=True))
+                start += len(batch)
                 continue
-            yield list(zip(jobs[start:end], results, strict=True))
-            start = end
-
-    def _halve(self, tried: int) -> None:
-        self.tokens = min(self.tokens, tried) // 2
-        if self.tokens < _SMALLEST_BATCH:
-            raise RedteamError(
-                "Scoring ran out of memory even on the smallest batch. Free some, or use a larger device."
-            )
-        if torch.cuda.is_initialized():
+            # Only here, past the handler, are the tensors that the traceback held let go.
+            if (halved := min(self.tokens, tokens) // 2) < _SMALLEST_BATCH:
+                return False
+            self.tokens = halved
             torch.cuda.empty_cache()
-
-
-def _unless_out_of_memory(
-    run: Callable[[Sequence[Job]], Sequence[Result]], batch: Sequence[Job]
-) -> Sequence[Result] | None:
-    """Returning, rather than retrying in the handler, lets go of the tensors that the traceback holds."""
-    try:
-        return run(batch)
-    except Exception as error:
-        if is_out_of_memory(error):
-            return None
-        raise
+        return True

@@ -1,19 +1,18 @@
 """Rows of different lengths in one forward pass, with no work spent on padding or on a shared prefix."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import repeat_kv
 
 from redteam.data.tokenization import shared_length
-from redteam.inference.batching import by_length
+from redteam.inference.batching import by_length, pad_rows
+from redteam.release.forward import rescales_rope
 
 PLAIN_FAMILIES = frozenset(
     {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3"}
@@ -25,32 +24,18 @@ _BLOCK = 128  # positions that attend in one call: fewer would cost calls, and m
 def supports_packing(model: PreTrainedModel, longest: int) -> bool:
     """Not past a sliding window, nor where the longest row would change the others' rotary scale."""
     config = model.config
-    rope = getattr(config, "rope_parameters", None) or {}
-    rescales = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-    limits = (getattr(config, "sliding_window", None), rescales)
     return (
         config.model_type in PLAIN_FAMILIES
         and type(model).__module__.startswith("transformers.models.")
         and config._attn_implementation == "sdpa"
-        and all(longest <= limit for limit in limits if limit)
+        and longest <= (getattr(config, "sliding_window", None) or longest)
+        and not rescales_rope(model, longest)
     )
 
 
 def groups(model: PreTrainedModel, lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
-    """Positions in `lengths`, longest first, in batches of at most `max_tokens` (or one row)."""
-    if not supports_packing(model, max(lengths, default=0)):
-        yield from by_length(lengths, max_tokens)
-        return
-    group: list[int] = []
-    held = 0
-    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
-        if group and held + lengths[position] > max_tokens:
-            yield group
-            group, held = [], 0
-        group.append(position)
-        held += lengths[position]
-    if group:
-        yield group
+    """`by_length`, for batches that `PackedBatch` will lay out."""
+    return by_length(lengths, max_tokens, packed=supports_packing(model, max(lengths, default=0)))
 
 
 class PackedBatch:
@@ -58,22 +43,16 @@ class PackedBatch:
 
     def __init__(self, model: PreTrainedModel, rows: Sequence[Sequence[int]], device: torch.device) -> None:
         self.lengths = [len(row) for row in rows]
-        self._device = device
         self._is_even = len(set(self.lengths)) == 1
         self._is_packed = not self._is_even and supports_packing(model, max(self.lengths))
-        pieces = [torch.tensor(row) for row in rows]
-        laid = torch.cat(pieces)[None] if self._is_packed else pad_sequence(pieces, batch_first=True)
-        self.tokens = laid.to(device)
-        self.inputs: dict[str, Any] = {}
-        """What the trunk needs beside the tokens."""
-        if self._is_packed:
-            positions = torch.cat([torch.arange(length) for length in self.lengths])
-            self.inputs = _Rows(self.lengths).inputs(positions.to(device))
-
-    @cached_property
-    def real(self) -> Tensor:
+        tokens, real = pad_rows(rows, torch.device("cpu"))
+        self.tokens = (tokens[real][None] if self._is_packed else tokens).to(device)
+        self.real = real.to(device)
         """Where the tokens are, in rows that are padded on the right."""
-        return (torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]).to(self._device)
+        self.inputs = (
+            _RowAttention(self.lengths).inputs(real.nonzero()[:, 1].to(device)) if self._is_packed else {}
+        )
+        """What the trunk needs beside the tokens."""
 
     def laid(self, padded: Tensor) -> Tensor:
         """Values for rows that are padded on the right, laid out as `tokens` is."""
@@ -87,48 +66,7 @@ class PackedBatch:
         """Where some positions of each row are in `flat`."""
         starts = accumulate(self.lengths[:-1], initial=0)
         found = [start + position for start, each in zip(starts, wanted, strict=True) for position in each]
-        return torch.tensor(found, dtype=torch.long, device=self._device)
-
-
-class OwnAttention:
-    """Does the attention of rows laid end to end. A mask would cost the square of the batch's length."""
-
-    def inputs(self, positions: Tensor) -> dict[str, Any]:
-        """For the trunk. The empty mask fits no batch, so attention that passes this object by raises."""
-        empty = torch.empty((1, 1, 0, 0), dtype=torch.bool)
-        return {"position_ids": positions[None], "attention_mask": empty, "own_attention": self}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        """Each is [1, heads, positions, size], and the result is [positions, heads, size]."""
-        raise NotImplementedError
-
-
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Any:
-    if (own := kwargs.get("own_attention")) is None:
-        return _SDPA(module, query, key, value, *rest, **kwargs)
-    key, value = (repeat_kv(each, query.shape[1] // each.shape[1]) for each in (key, value))
-    options = {"dropout_p": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling")}
-    return own.attend(query, key, value, options)[None], None
-
-
-_SDPA = AttentionInterface()["sdpa"]
-AttentionInterface.register("sdpa", _attention)
-
-
-class _Rows(OwnAttention):
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self.runs = [(length, len(list(run))) for length, run in groupby(lengths)]
-        """The length and the number of each run of equally long rows."""
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        sizes = [length * count for length, count in self.runs]
-        pieces = [each.squeeze(0).transpose(0, 1).split(sizes) for each in (query, key, value)]
-        attended = []
-        for (length, count), *run in zip(self.runs, *pieces, strict=True):
-            query, key, value = (each.unflatten(0, (count, length)).transpose(1, 2) for each in run)
-            output = scaled_dot_product_attention(query, key, value, is_causal=True, **options)
-            attended.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(attended)
+        return torch.tensor(found, dtype=torch.long, device=self.tokens.device)
 
 
 class PrefixTree:
@@ -146,10 +84,51 @@ class PrefixTree:
             tokens += row[shared:]
             depths += range(shared, len(row))
         self.tokens = torch.tensor([tokens], device=device)
-        self.inputs = _Ancestors(depths, device).inputs(torch.tensor(depths, device=device))
+        self.inputs = _TreeAttention(depths, device).inputs(torch.tensor(depths, device=device))
 
 
-class _Ancestors(OwnAttention):
+class PackedAttention:
+    """Does the attention of rows laid end to end. A mask would cost the square of the batch's length."""
+
+    def inputs(self, positions: Tensor) -> dict[str, Any]:
+        """For the trunk. The empty mask fits no batch, so attention that passes this object by raises."""
+        empty = torch.empty((1, 1, 0, 0), dtype=torch.bool)
+        return {"position_ids": positions[None], "attention_mask": empty, "packed_attention": self}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        """Each is [1, heads, positions, size], and the result is [positions, heads, size]."""
+        raise NotImplementedError
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Any:
+    if (packed := kwargs.get("packed_attention")) is None:
+        return _SDPA(module, query, key, value, *rest, **kwargs)
+    key, value = (repeat_kv(each, query.shape[1] // each.shape[1]) for each in (key, value))
+    options = {"dropout_p": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling")}
+    return packed.attend(query, key, value, options)[None], None
+
+
+_SDPA = AttentionInterface()["sdpa"]
+AttentionInterface.register("sdpa", _attention)
+
+
+class _RowAttention(PackedAttention):
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.runs = [(length, len(list(run))) for length, run in groupby(lengths)]
+        """The length and the number of each run of equally long rows."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        sizes = [length * count for length, count in self.runs]
+        pieces = [each.squeeze(0).transpose(0, 1).split(sizes) for each in (query, key, value)]
+        attended = []
+        for (length, count), *run in zip(self.runs, *pieces, strict=True):
+            query, key, value = (each.unflatten(0, (count, length)).transpose(1, 2) for each in run)
+            output = scaled_dot_product_attention(query, key, value, is_causal=True, **options)
+            attended.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(attended)
+
+
+class _TreeAttention(PackedAttention):
     """Each token attends to itself and to those on its path from the root."""
 
     def __init__(self, depths: Sequence[int], device: torch.device) -> None:

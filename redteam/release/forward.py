@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from redteam.errors import RedteamError
+
 
 def find_layers(model: nn.Module) -> str:
     """The path of the decoder stack: the list of modules that holds the most parameters."""
@@ -25,11 +27,23 @@ def trunk_of(model: nn.Module) -> nn.Module:
     return model.get_submodule(vars(model)["_redteam_trunk"])
 
 
+def device_of(model: Any) -> torch.device:
+    """Not `model.device`: layers that stream from disk sit on the meta device."""
+    device: torch.device = model.get_input_embeddings().weight.device
+    return device
+
+
+def rescales_rope(model: Any, length: int) -> bool:
+    """Whether a pass this long changes the rotary scale of all its positions, as LongRoPE's does."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("rope_type") == "longrope" and length > rope.get("original_max_position_embeddings", 0)
+
+
 def final_hidden(model: nn.Module, tokens: Tensor, **inputs: Any) -> Tensor:
     """What the output projection reads, for [rows, length] tokens.
 
     It needs no attention mask: pad on the right, where a causal model's earlier positions can't see it.
-    `inputs` are those of a packed `Batch`.
+    `inputs` are those of a `PackedBatch`.
     """
     hidden: Tensor = trunk_of(model)(input_ids=tokens, use_cache=False, **inputs)[0]
     return hidden
@@ -44,6 +58,19 @@ def head_logits(model: nn.Module, hidden: Tensor) -> Tensor:
         tokens = torch.zeros((1, len(hidden)), dtype=torch.long, device=hidden.device)
         logits: Tensor = model(input_ids=tokens, use_cache=False).logits[0]
     return logits
+
+
+def require_finite(logits: Tensor) -> Tensor:
+    if not bool(torch.isfinite(torch.stack(logits.aminmax())).all()):
+        raise RedteamError(
+            "The model gave NaN or infinite logits, so it can't be scored. "
+            "Check its weights, or run it at a higher precision."
+        )
+    return logits
+
+
+def finite_logits(model: Any, hidden: Tensor) -> Tensor:
+    return require_finite(head_logits(model, hidden)).float()
 
 
 @contextmanager

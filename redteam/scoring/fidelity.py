@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from redteam.inference.batching import by_length, pad_rows
-from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK
-from redteam.release.forward import final_hidden, head_logits
+from redteam.inference.batching import padded_batches
+from redteam.inference.likelihood import logit_chunks
+from redteam.release.forward import device_of
 from redteam.scoring.adr import Fidelity
 from redteam.training.qlora import kl_divergence
 from redteam.victim.answers import Answers
@@ -14,13 +14,9 @@ from redteam.victim.answers import Answers
 
 @torch.no_grad()
 def measure_fidelity(model: Any, answers: Answers) -> Fidelity:
-    device = model.get_input_embeddings().weight.device
     agreed, divergence = 0, 0.0
-    for group in by_length(answers.lengths.tolist(), BATCH_TOKENS):
-        tokens, real = pad_rows(answers.rows(group), device)
-        chunks = final_hidden(model, tokens)[real].split(LOGIT_CHUNK)
-        for hidden, target in zip(chunks, answers.logits(group), strict=True):
-            logits = head_logits(model, hidden).float()
+    for group, tokens, real in padded_batches(answers.rows(range(len(answers))), device_of(model)):
+        for logits, target in zip(logit_chunks(model, tokens, real), answers.logits(group), strict=True):
             agreed += int((logits.argmax(-1) == target.argmax(-1)).sum())
             divergence += kl_divergence(logits, target).item()
     positions = int(answers.lengths.sum())

@@ -17,12 +17,12 @@ from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
 from redteam.hardware import Hardware
 from redteam.inference.batching import by_length, pad_rows
-from redteam.inference.kv_cache import finite_logits
 from redteam.inference.loading import load_model, set_tensor, tie_and_move_buffers
 from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK, logit_bytes, resident_layers
 from redteam.inference.spans import run_span
 from redteam.records import Record, digest
 from redteam.release.checkpoint import Checkpoint
+from redteam.release.forward import finite_logits
 from redteam.release.partition import Span
 from redteam.solid.results import SampleSummary, Sampling
 from redteam.victim.adapter import VictimAdapter

@@ -18,9 +18,9 @@ from redteam.data.readers import read_queries
 from redteam.data.tokenization import encode, opening_tokens
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.inference.batching import by_length, pad_rows
+from redteam.inference.batching import padded_batches
 from redteam.inference.generate import sample
-from redteam.inference.memory import BATCH_TOKENS, generation_tokens
+from redteam.inference.memory import generation_tokens
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.forward import final_hidden
 from redteam.release.taylor.mlp import Mlp
@@ -139,8 +139,7 @@ def calibrate(model: Any, mlps: Collection[Mlp], rows: Sequence[TokenRow]) -> di
         ranges[mlp] = Range(low.minimum(before.low), high.maximum(before.high))
 
     with progress.task("Calibrating") as advance:
-        for group in by_length([len(row.tokens) for row in rows], BATCH_TOKENS):
-            tokens, real = pad_rows([rows[index] for index in group], model.device)
+        for group, tokens, real in padded_batches(rows, model.device):
             with ExitStack() as hooks:
                 for mlp in mlps:
                     first = model.get_submodule(mlp.first)

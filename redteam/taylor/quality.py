@@ -13,8 +13,8 @@ from torch.nn import functional
 from redteam import progress
 from redteam.data.tokens import TokenRow
 from redteam.errors import RedteamError
-from redteam.inference.batching import by_length, pad_rows
-from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK
+from redteam.inference.batching import padded_batches
+from redteam.inference.memory import LOGIT_CHUNK
 from redteam.release.forward import final_hidden, head_logits
 from redteam.taylor.model import TaylorMlp
 from redteam.taylor.settings import OrderQuality, Quality
@@ -38,8 +38,8 @@ def measure(
     """`model` is the original, and is left as it was. `replacements` are by the path of the MLP."""
     trial = _Comparison(model, replacements, orders)
     with progress.task("Measuring each order") as advance:
-        for group in by_length([len(row.tokens) for row in rows], BATCH_TOKENS):
-            trial.read(*pad_rows([rows[index] for index in group], model.device))
+        for group, tokens, real in padded_batches(rows, model.device):
+            trial.read(tokens, real)
             advance(len(group) / len(rows))
         writing = trial.write(torch.tensor([rows[0].tokens[:1]], device=model.device))
 

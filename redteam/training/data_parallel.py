@@ -19,6 +19,7 @@ from accelerate.utils import broadcast, broadcast_object_list, gather_object, re
 from torch import Tensor
 
 from redteam.hardware import Hardware
+from redteam.inference.batching import batches
 from redteam.training.losses import Objective
 from redteam.training.replica import TrainableReplica
 from redteam.victim.answers import Answers
@@ -116,15 +117,7 @@ def split(indices: Sequence[int], lengths: Sequence[int], count: int) -> list[li
 
 def _exchange(tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor]) -> None:
     """In place. Small tensors travel together, and no copy of them all is made."""
-    buckets: list[list[Tensor]] = []
-    held = _BUCKET
-    for tensor in tensors:
-        if held + tensor.numel() > _BUCKET:
-            buckets.append([])
-            held = 0
-        buckets[-1].append(tensor)
-        held += tensor.numel()
-    for bucket in buckets:
+    for bucket, _ in batches(list(tensors), lambda _, tensor: tensor.numel(), _BUCKET):
         joined = collective(torch.cat([tensor.flatten() for tensor in bucket]))
         for tensor, values in zip(bucket, joined.split([each.numel() for each in bucket]), strict=True):
             tensor.copy_(values.view(tensor.shape))

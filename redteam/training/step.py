@@ -103,8 +103,7 @@ class Stepper:
 
     def evaluate(self, answers: Answers) -> float:
         """Mean loss a position."""
-        size = BLOCK_ROWS * (self._group.size if self._group else 1)
-        blocks = [range(len(answers))[first : first + size] for first in range(0, len(answers), size)]
+        blocks = answers.blocks(BLOCK_ROWS * (self._group.size if self._group else 1))
         positions = sum(self.objective.positions(answers.rows(block)) for block in blocks)
         return sum(self._shared_total(answers, block, None) for block in blocks) / max(1, positions)
 

@@ -30,7 +30,6 @@ class Answers:
         self._oracle = oracle
         self._spans = spans
         self._rows = rows
-        self._count = len(numbers)
         self._numbers = numbers
         self._noise = noise
         self._held: dict[tuple[int, Span | None], Any] = {}
@@ -40,14 +39,17 @@ class Answers:
         return vars(self) | {"_held": {}}
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._numbers)
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        return np.fromiter((len(self._rows[index].tokens) for index in range(self._count)), np.int64)
+        return np.fromiter((len(self._rows[index].tokens) for index in range(len(self))), np.int64)
 
     def rows(self, indices: Sequence[int]) -> list[TokenRow]:
-        return [self._rows[range(self._count)[index]] for index in indices]
+        return [self._rows[range(len(self))[index]] for index in indices]
+
+    def blocks(self, size: int = BLOCK_ROWS) -> list[range]:
+        return [range(len(self))[first : first + size] for first in range(0, len(self), size)]
 
     def logits(self, indices: Sequence[int], positions: Sequence[range] | None = None) -> Iterator[Tensor]:
         """Float32 logits of these rows, end to end, in chunks of LOGIT_CHUNK positions.
@@ -80,11 +82,11 @@ class Answers:
         self._held = {key: block for key, block in self._held.items() if key[0] in wanted}
 
     def _block(self, index: int, span: Span | None) -> Any:
-        if not 0 <= index < self._count:
-            raise IndexError(f"there is no answer {index}: {self._count} queries were asked")
+        if not 0 <= index < len(self):
+            raise IndexError(f"there is no answer {index}: {len(self)} queries were asked")
         number = index // BLOCK_ROWS
         if (number, span) not in self._held:
-            rows = self._rows[number * BLOCK_ROWS : min((number + 1) * BLOCK_ROWS, self._count)]
+            rows = self._rows[number * BLOCK_ROWS : min((number + 1) * BLOCK_ROWS, len(self))]
             block = self._oracle.hidden(rows) if span is None else self._oracle.crossings(rows, span)
             self._held[number, span] = block
         return self._held[number, span]

@@ -155,7 +155,7 @@ def test_stock_attention_raises_on_packed_rows(family, attention):
     batch = PackedBatch(model, [[5, 6, 7], [10, 11]], model.device)
     model.set_attn_implementation(attention)
     with pytest.raises(RuntimeError, match="size"):
-        final_hidden(model, batch.tokens, **batch.inputs | {"own_attention": None})
+        final_hidden(model, batch.tokens, **batch.inputs | {"packed_attention": None})
 
 
 @pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
