@@ -96,18 +96,6 @@ def build_model(
     return model
 
 
-def add_logit_noise(model: Any, scale: float, seed: int) -> None:
-    """From now on, the logits carry the Laplace noise that the release gives its customers."""
-    generator = torch.Generator(model.device).manual_seed(derive_seed(seed, "logit noise"))
-
-    def hook(_module: nn.Module, _inputs: object, output: Any) -> None:
-        logits = output.logits.float()
-        up, down = (torch.empty_like(logits).exponential_(generator=generator) for _ in range(2))
-        output.logits = logits + scale * (up - down)
-
-    model.register_forward_hook(hook)
-
-
 def save_tuned(
     model: Any, layout: ReplicaLayout, locked: frozenset[str], recipe: Recipe, folder: Path
 ) -> None:

@@ -9,7 +9,6 @@ import torch
 from redteam import progress
 from redteam.customize.dataset import TuningData, longest
 from redteam.customize.model import (
-    add_logit_noise,
     build_model,
     check_secured,
     locked_tensors,
@@ -27,6 +26,7 @@ from redteam.records import Record
 from redteam.release.checkpoint import Checkpoint
 from redteam.scoring.adr import ItemScores
 from redteam.store import Store, remember
+from redteam.victim.noise import Noise
 
 
 class VariantResult(Record):
@@ -73,9 +73,8 @@ class Variants:
 
     def fully_open(self) -> VariantResult:
         def compute() -> VariantResult:
-            model, label = self._build(self._open), "the fully open model"
-            training = self._tune(model, self._open, label)
-            return VariantResult(scores=self._score(model, label), training=training)
+            model, training = self._tuned(self._open, "the fully open model")
+            return VariantResult(scores=self._score(model, "the fully open model"), training=training)
 
         return self._stored(compute, self._recipe, self._tuning_data.data.digest)
 
@@ -84,11 +83,9 @@ class Variants:
         noise = self._checkpoint.release.partition.secured.logit_noise
 
         def compute() -> VariantResult:
-            model, label = self._build(self.public), "the public parts"
-            training = self._tune(model, self.public, label) if self.public.trainable_size else None
-            if noise:
-                add_logit_noise(model, noise, self._recipe.seed)
-            scores = self._score(model, "the public-only model")
+            model, training = self._tuned(self.public, "the public parts")
+            with Noise(noise, self._recipe.seed).on(model, 0, model.device):
+                scores = self._score(model, "the public-only model")
             secured = check_secured(model, self._checkpoint)
             if save:
                 save_tuned(model, self.public, self._locked, self._recipe, save)
@@ -116,16 +113,16 @@ class Variants:
             cause = str(error).replace("replica", "model")
             raise DoesNotFitError(f"{cause} Try --method qlora, or a lower --max-tokens.") from None
 
-    def _build(self, layout: ReplicaLayout) -> Any:
+    def _tuned(self, layout: ReplicaLayout, label: str) -> tuple[Any, Training | None]:
         self._hardware.free_cached_memory()
-        return build_model(self._checkpoint, layout, self._recipe, self._hardware.torch_device, self.dtype)
-
-    def _tune(self, model: Any, layout: ReplicaLayout, label: str) -> Training:
+        model = build_model(self._checkpoint, layout, self._recipe, self._hardware.torch_device, self.dtype)
+        if not layout.trainable_size:
+            return model, None
         tokenizer, rows = self._checkpoint.tokenizer, self._tuning_data.rows
         with progress.task(f"Tuning {label}") as advance:
             training = tune(model, tokenizer, rows, self._recipe, self._fit(layout), self.dtype, advance)
         self._hardware.free_cached_memory()
-        return training
+        return model, training
 
     def _score(self, model: Any, label: str) -> tuple[ItemScores, ...]:
         tests, tokenizer = self._tuning_data.tests, self._checkpoint.tokenizer

@@ -1,5 +1,6 @@
 """Tokenised queries on disk, read a row at a time so that memory doesn't grow with their number."""
 
+from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,7 +20,22 @@ class TokenRow(NamedTuple):
     answer_start: int = 0
 
 
-class TokenRows(Sequence[TokenRow]):
+class LazyRows(Sequence[TokenRow]):
+    """Rows that a subclass reads or makes on each access."""
+
+    @abstractmethod
+    def _row(self, index: int) -> TokenRow: ...
+
+    @overload
+    def __getitem__(self, index: int) -> TokenRow: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TokenRow]: ...
+    def __getitem__(self, index: int | slice) -> TokenRow | list[TokenRow]:
+        chosen = range(len(self))[index]
+        return self._row(chosen) if isinstance(chosen, int) else list(map(self._row, chosen))
+
+
+class TokenRows(LazyRows):
     """In a folder, `tokens.i32` holds the ids end to end, `index.i64` each row's end and answer start."""
 
     def __init__(self, folder: Path) -> None:
@@ -58,14 +74,7 @@ class TokenRows(Sequence[TokenRow]):
     def __len__(self) -> int:
         return len(self._index)
 
-    @overload
-    def __getitem__(self, index: int) -> TokenRow: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[TokenRow]: ...
-    def __getitem__(self, index: int | slice) -> TokenRow | list[TokenRow]:
-        if isinstance(index, slice):
-            return [self[number] for number in range(len(self))[index]]
-        index = range(len(self))[index]
+    def _row(self, index: int) -> TokenRow:
         start = int(self._index[index - 1, 0]) if index else 0
         end, answer_start = self._index[index].tolist()
         tokens = array("i")

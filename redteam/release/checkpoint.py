@@ -28,7 +28,7 @@ from redteam.release.shards import INDEX, PICKLE_INDEX, no_weights, read_shards,
 from redteam.release.spec import names_solid, parse_spec
 from redteam.release.taylor.mlp import taylor_partition
 from redteam.release.taylor.scheme import config_under, scheme_in
-from redteam.release.taylor.tensors import Released
+from redteam.release.taylor.tensors import TaylorTensors
 from redteam.release.trust import granted, require_own_file
 from redteam.release.weights import Source, Weights, map_names
 
@@ -66,7 +66,7 @@ class Checkpoint:
     release: Release
     sources: tuple[Source, ...]
     """The original model's tensors."""
-    released: Released = field(default_factory=lambda: Released({}), compare=False)
+    released: TaylorTensors = field(default_factory=lambda: TaylorTensors({}), compare=False)
 
     @property
     def is_partitioned(self) -> bool:
@@ -89,7 +89,7 @@ class Checkpoint:
 
     def repartitioned(self, spec: str) -> "Checkpoint":
         """The same weights under another SPEC: always an ordinary partition of the original model."""
-        return replace(self, release=self.release.under(spec), released=Released({}))
+        return replace(self, release=self.release.under(spec), released=TaylorTensors({}))
 
     @cached_property
     def weights(self) -> Weights:
@@ -215,7 +215,7 @@ def open_checkpoint(checkpoint: str | Path, secure: str | None = None) -> Checkp
     release = read_release(folder, secure)
     architecture, scheme = release.architecture, release.partition.taylor
     stored = read_shards(folder / PUBLIC if is_partitioned else folder, folder)
-    released = Released(stored)
+    released = TaylorTensors(stored)
     stored = {name: tensor for name, tensor in stored.items() if name not in released}
     if is_partitioned:
         stored |= read_shards(folder / SECURED, folder)

@@ -6,12 +6,13 @@ Pickles are read only with --allow-pickle, and then only as tensors.
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -32,30 +33,6 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 2**30
 _MAX_HEADER_BYTES = 32 * 2**20  # the largest published models' indexes take a third of this
-
-
-def unpickled(path: Path) -> dict[str, Tensor]:
-    """Views of the mapped file."""
-    return _load(path, stamp(path))
-
-
-@lru_cache(maxsize=1)
-def _load(path: Path, _stamp: object) -> dict[str, Tensor]:
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception:  # an unpickler can fail in any way; torch's own advice here is to run the pickle
-        raise RedteamError(
-            f"{path} is damaged, holds more than tensors, or predates torch 1.6. Convert it to safetensors."
-        ) from None
-    if not isinstance(tensors, dict) or not all(
-        isinstance(name, str) and type(tensor) in (Tensor, torch.nn.Parameter)
-        for name, tensor in tensors.items()
-    ):
-        raise RedteamError(f"{path} is not a mapping of names to tensors.")
-    # A stride of 0 lets a few bytes pose as a tensor of any size.
-    if any(t.layout != torch.strided or t.nbytes > t.untyped_storage().nbytes() for t in tensors.values()):
-        raise RedteamError(f"{path} has a tensor that is larger than the bytes stored for it.")
-    return {name: tensor.detach() for name, tensor in tensors.items()}
 
 
 class Stored(NamedTuple):
@@ -81,8 +58,29 @@ class Stored(NamedTuple):
         return digest(self.shape, self.dtype, hashlib.sha256(_bytes_of(self.read())).hexdigest())
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
+class LazyTensors(Mapping[str, Tensor]):
+    """Tensors that a subclass reads or makes on each access, so that holding them costs no memory."""
+
+    names: Collection[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+class StoredTensors(LazyTensors):
+    """By the names that their files give them."""
+
+    def __init__(self, stored: Mapping[str, Stored]) -> None:
+        self.names = self.stored = stored
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.stored[name].read()
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -139,26 +137,18 @@ def no_weights(folder: Path) -> RedteamError:
     return RedteamError(f"{folder} has no safetensors weights.{advice}")
 
 
-def _read_pickle(path: Path) -> dict[str, Stored]:
-    if not path.exists():
-        raise RedteamError(f"The weights file {path} is missing.")
-    return {
-        name: Stored(path, name, tuple(tensor.shape), DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), True)
-        for name, tensor in unpickled(path).items()
-    }
-
-
 def write_shards(folder: Path, tensors: Mapping[str, Stored]) -> None:
     """Copy tensors, under their own names, into shards small enough to hold in memory."""
-    sizes = {name: stored.read().nbytes for name, stored in tensors.items()}
-    groups = list(_groups(sizes))
-    weight_map: dict[str, str] = {}
-    for number, group in enumerate(groups, 1):
-        shard = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        save_tensors({name: tensors[name].read() for name in group}, folder / shard)
-        weight_map |= dict.fromkeys(group, shard)
-    if len(groups) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    split = split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda stored: stored.read().nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for shard, names in split.filename_to_tensors.items():
+        save_tensors({name: tensors[name].read() for name in names}, folder / shard)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
@@ -172,14 +162,38 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> 
         raise OSError(f"{path.parent} could not be written to: {first_line(error)}") from error
 
 
-def _groups(sizes: Mapping[str, int]) -> Iterable[list[str]]:
-    group: list[str] = []
-    held = 0
-    for name, size in sizes.items():
-        if group and held + size > SHARD_BYTES:
-            yield group
-            group, held = [], 0
-        group.append(name)
-        held += size
-    if group:
-        yield group
+def _read_pickle(path: Path) -> dict[str, Stored]:
+    if not path.exists():
+        raise RedteamError(f"The weights file {path} is missing.")
+    return {
+        name: Stored(path, name, tuple(tensor.shape), DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), True)
+        for name, tensor in unpickled(path).items()
+    }
+
+
+def unpickled(path: Path) -> dict[str, Tensor]:
+    """Views of the mapped file."""
+    return _load(path, stamp(path))
+
+
+@lru_cache(maxsize=1)
+def _load(path: Path, _stamp: object) -> dict[str, Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception:  # an unpickler can fail in any way; torch's own advice here is to run the pickle
+        raise RedteamError(
+            f"{path} is damaged, holds more than tensors, or predates torch 1.6. Convert it to safetensors."
+        ) from None
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and type(tensor) in (Tensor, torch.nn.Parameter)
+        for name, tensor in tensors.items()
+    ):
+        raise RedteamError(f"{path} is not a mapping of names to tensors.")
+    # A stride of 0 lets a few bytes pose as a tensor of any size.
+    if any(t.layout != torch.strided or t.nbytes > t.untyped_storage().nbytes() for t in tensors.values()):
+        raise RedteamError(f"{path} has a tensor that is larger than the bytes stored for it.")
+    return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data

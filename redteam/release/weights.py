@@ -1,7 +1,7 @@
 """A checkpoint's tensors under the names that the model uses in memory."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from transformers.core_model_loading import (
 
 from redteam.errors import RedteamError, first_line
 from redteam.release.architecture import Architecture
-from redteam.release.shards import Stored
+from redteam.release.shards import LazyTensors, Stored
 
 
 class Source(NamedTuple):
@@ -50,12 +50,13 @@ def map_names(architecture: Architecture, tensors: Iterable[Stored]) -> list[Sou
     return sources
 
 
-class Weights(Mapping[str, Tensor]):
-    """Tensors read from disk on each access, so that holding this costs no memory. Ties appear once."""
+class Weights(LazyTensors):
+    """Read from disk on each access. Tied tensors appear once."""
 
     def __init__(self, architecture: Architecture, sources: Iterable[Source]) -> None:
         self._architecture = architecture
         self._sources: dict[str, list[Source]] = {}
+        self.names = self._sources
         for source in sources:
             for name in source.targets:
                 if name in architecture.shapes:
@@ -87,15 +88,6 @@ class Weights(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         source = self._sources[name][0]
         return self._convert(name) if source.converter else source.stored.read()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._sources
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._sources)
-
-    def __len__(self) -> int:
-        return len(self._sources)
 
     def _convert(self, name: str, headers_only: bool = False) -> Tensor:
         sources = self._sources[name]

@@ -25,6 +25,7 @@ from redteam.release.checkpoint import Checkpoint
 from redteam.release.forward import finite_logits
 from redteam.release.partition import Span
 from redteam.solid.results import SampleSummary, Sampling
+from redteam.training.replica import layered
 from redteam.victim.adapter import VictimAdapter
 from redteam.victim.cache import AnswerCache
 from redteam.victim.generated_queries import write_queries
@@ -70,23 +71,6 @@ def draw_sample(checkpoint: Checkpoint, sampling: Sampling, hardware: Hardware) 
     return Sample(source=source, rows=tuple(rows))
 
 
-class _Overlay(Mapping[str, Tensor]):
-    """Layers that stream from disk read their weights through this at every pass."""
-
-    def __init__(self, true: Mapping[str, Tensor]) -> None:
-        self.true = true
-        self.swapped: Mapping[str, Tensor] = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.swapped[name] if name in self.swapped else self.true[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.true)
-
-    def __len__(self) -> int:
-        return len(self.true)
-
-
 class LayerwiseModel:
     def __init__(self, checkpoint: Checkpoint, sample: Sample, hardware: Hardware) -> None:
         self.architecture = architecture = checkpoint.release.architecture
@@ -95,7 +79,8 @@ class LayerwiseModel:
         dtype = hardware.inference_dtype(checkpoint.dtype)
         resident = resident_layers(architecture, dtype, hardware, logit_bytes(architecture))
         self._streamed = range(resident, architecture.layer_count)
-        self._overlay = _Overlay(self.weights)
+        # Layers that stream from disk read their weights through this at every pass.
+        self._overlay = layered({}, self.weights)
         self._model = load_model(architecture, self._overlay, self._device, dtype, resident)
         groups = by_length([len(row.tokens) for row in sample.rows], BATCH_TOKENS)
         self.batches = [[sample.rows[index] for index in group] for group in groups]
@@ -106,11 +91,11 @@ class LayerwiseModel:
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         try:
-            self._overlay.swapped = weights
+            self._overlay.maps[0] = layered(weights)
             self._reload(weights)
             yield
         finally:
-            self._overlay.swapped = {}
+            self._overlay.maps[0] = {}
             self._reload(weights)
 
     def through(self, layer: int, states: States) -> list[Tensor]:

@@ -8,12 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from redteam import progress
-from redteam.data.query import Query, Turn
 from redteam.data.readers import read_queries
 from redteam.data.tokenization import encode, opening_tokens
 from redteam.data.tokens import TokenRow
@@ -26,12 +24,11 @@ from redteam.release.forward import final_hidden
 from redteam.release.taylor.mlp import Mlp
 from redteam.release.taylor.tensors import Expansion
 from redteam.taylor.settings import MIN_TOKENS
-from redteam.victim.generated_queries import common_ids
+from redteam.victim.generated_queries import write_rows
 
 _READ_ROW = 512
 _WRITTEN_ROW = 128
 _JOINED_ROW = 2048
-_CHAT_EVERY = 4
 
 
 def read_text(
@@ -56,32 +53,13 @@ def read_text(
 
 
 def write_text(model: Any, checkpoint: Checkpoint, tokens: int, seed: int) -> list[TokenRow]:
-    """Rows sampled from one random token each. A chat model answers some of them as a user's message."""
-    tokenizer, architecture = checkpoint.tokenizer, checkpoint.release.architecture
+    """The model's own text. It goes on past the end of a text, since what follows must be calibrated too."""
+    architecture = checkpoint.release.architecture
     length = min(_WRITTEN_ROW, architecture.context)
-    vocabulary, special = min(len(tokenizer), architecture.vocabulary), set(tokenizer.all_special_ids)
-    ordinary = [token for token in range(vocabulary) if token not in special]
-    openers = [
-        ordinary[i] for i in common_ids(np.random.default_rng(seed), len(ordinary), -(-tokens // length))
-    ]
-    prompts = [[*opening_tokens(tokenizer), opener] for opener in openers]
-    room = length - len(prompts[0])
-    for index in range(0, len(prompts), _CHAT_EVERY) if tokenizer.chat_template else ():
-        request = Query(turns=(Turn("user", tokenizer.decode(openers[index])),))
-        prompts[index] = next(
-            (list(r.tokens) for r in encode([request], tokenizer, length // 2)), prompts[index]
-        )
-    replies = sample(
-        model,
-        prompts,
-        max_tokens=min(room, architecture.context - max(map(len, prompts))),
-        temperature=1.0,
-        seed=seed,
-        batch_tokens=generation_tokens(architecture, model.dtype),
-        stop=(),  # what follows the end of a text must be calibrated too
-        banned=range(vocabulary, architecture.vocabulary),
+    generate = partial(sample, model, batch_tokens=generation_tokens(architecture, model.dtype), stop=())
+    return write_rows(
+        generate, checkpoint.tokenizer, architecture, -(-tokens // length), length, seed, as_in_use=True
     )
-    return [TokenRow((prompt + reply)[:length]) for prompt, reply in zip(prompts, replies, strict=True)]
 
 
 def with_long_rows(rows: list[TokenRow], context: int) -> list[TokenRow]:

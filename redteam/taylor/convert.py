@@ -22,7 +22,7 @@ from redteam.release.shards import Stored, read_header, save_tensors
 from redteam.release.spec import Selection, parse_spec
 from redteam.release.taylor.mlp import Mlp, find_mlps, mlp_of, require_columns, taylor_partition
 from redteam.release.taylor.scheme import TaylorScheme
-from redteam.release.taylor.tensors import Expansion, Released
+from redteam.release.taylor.tensors import Expansion, TaylorTensors
 from redteam.taylor.calibration import calibrate, read_text, with_long_rows, write_text
 from redteam.taylor.model import TaylorMlp
 from redteam.taylor.quality import measure, reported_orders
@@ -59,7 +59,7 @@ def convert(model: str | Path, out: Path, settings: Settings) -> Conversion:
             save_tensors(expansion.named(mlp.layer), file := Path(scratch, f"{mlp.layer}.safetensors"))
             stored |= read_header(file)
         quality = measure(original, replacements, held_out, reported_orders(settings.order))
-        partition = _write(checkpoint, Released(stored), counts, settings, out)
+        partition = _write(checkpoint, TaylorTensors(stored), counts, settings, out)
     return Conversion(
         partition=partition,
         units=sum(mlp.units for mlp in counts),
@@ -118,7 +118,7 @@ def _require_known_form(model: Any, checkpoint: Checkpoint, mlp: Mlp) -> None:
 
 
 def _write(
-    checkpoint: Checkpoint, released: Released, counts: Mapping[Mlp, int], settings: Settings, out: Path
+    checkpoint: Checkpoint, released: TaylorTensors, counts: Mapping[Mlp, int], settings: Settings, out: Path
 ) -> Partition:
     scheme = TaylorScheme(
         format_version=1,

@@ -18,7 +18,7 @@ from redteam.release.partition import MANIFEST, PUBLIC
 from redteam.release.shards import read_shards
 from redteam.release.taylor.mlp import Mlp, converted
 from redteam.release.taylor.scheme import scheme_in
-from redteam.release.taylor.tensors import Expansion, Released, others
+from redteam.release.taylor.tensors import Expansion, TaylorTensors, others
 from redteam.release.weights import Weights, map_names
 
 
@@ -90,7 +90,7 @@ def load_release(release: str | Path, device: str | None = None) -> tuple[Any, A
     if scheme is None:
         raise RedteamError(f"{folder} is no TaylorMLP release. Make one with partition --scheme taylor-mlp.")
     stored = read_shards(folder)
-    released, mlps = Released(stored), converted(architecture, scheme)
+    released, mlps = TaylorTensors(stored), converted(architecture, scheme)
     released.check(folder, architecture, scheme)
     weights = Weights(architecture, map_names(architecture, stored.values()))
     withheld = {name for mlp in mlps for name in mlp.withheld}

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +18,7 @@ from redteam.plugin.results import Blueprint
 from redteam.plugin.trial import Trial
 from redteam.records import derive_seed
 from redteam.release.architecture import Architecture
-from redteam.release.shards import save_tensors
+from redteam.release.shards import LazyTensors, save_tensors
 from redteam.release.taylor.mlp import converted
 from redteam.release.taylor.tensors import Expansion, others
 from redteam.store import storing
@@ -29,17 +29,17 @@ Start = Mapping[str, Tensor]
 """Weights to begin from. Secured tensors that it lacks are re-initialised."""
 
 
-class RandomInit(Mapping[str, Tensor]):
+class RandomInit(LazyTensors):
     """Xavier matrices, zero biases, and the model's own defaults for norms and buffers. Made on access."""
 
     def __init__(self, architecture: Architecture, names: Iterable[str], seed: int) -> None:
         self._architecture = architecture
-        self._names = dict.fromkeys(names)
+        self.names = dict.fromkeys(names)
         self._seed = seed
         self._skeleton = architecture.skeleton(torch.float32)
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
+        if name not in self.names:
             raise KeyError(name)
         shape = self._architecture.shapes[name]
         if name in self._architecture.buffers:
@@ -50,15 +50,6 @@ class RandomInit(Mapping[str, Tensor]):
         if len(shape) > 1:
             return uniform(shape, math.sqrt(6 / sum(shape[-2:])), derive_seed(self._seed, name))
         return self._default(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
     def _default(self, name: str) -> Tensor:
         """A norm's neutral gain is 1 in most families and 0 in Gemma's, so ask the model."""
@@ -101,7 +92,7 @@ class ShippedEntries:
         parameter.register_hook(lambda gradient: gradient.index_fill(axis, plain, 0))
 
 
-def layered(*weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def layered(*weights: Mapping[str, Tensor]) -> ChainMap[str, Tensor]:
     """Each tensor from the first of `weights` that has it."""
     return ChainMap(*cast(tuple[MutableMapping[str, Tensor], ...], weights))
 

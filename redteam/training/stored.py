@@ -1,6 +1,6 @@
 """Replicas on disk, and the one path by which any of them is loaded to be scored."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Replica
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Checkpoint
-from redteam.release.shards import read_header, save_tensors
+from redteam.release.shards import StoredTensors, read_header, save_tensors
 from redteam.store import storing
 from redteam.training.qlora import is_lora
 from redteam.training.replica import RandomInit, build_replica, layered
@@ -23,23 +23,11 @@ from redteam.victim.oracle import Oracle
 REPLICA_FILE = "replica.safetensors"
 
 
-class StoredWeights(Mapping[str, Tensor]):
-    """A replica's file, read a tensor at a time."""
+class StoredWeights(StoredTensors):
+    """A replica's file."""
 
     def __init__(self, path: Path) -> None:
-        self.stored = read_header(path)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.stored[name].read()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.stored)
-
-    def __len__(self) -> int:
-        return len(self.stored)
+        super().__init__(read_header(path))
 
 
 def save_replica(trial: Trial, tensors: Mapping[str, Tensor], method: str, flops: float = 0) -> Replica:

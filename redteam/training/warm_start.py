@@ -1,12 +1,12 @@
 """Where a replacement can begin, made from public weights and earlier replicas."""
 
-from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from redteam.plugin.trial import Trial
+from redteam.release.shards import LazyTensors
 from redteam.training.recipe import Recipe
 from redteam.training.replica import ShippedEntries, Start
 from redteam.training.stored import StoredWeights
@@ -15,7 +15,7 @@ from redteam.victim.adapter import VictimAdapter
 RANDOM: dict[str, Start] = {"random": {}}
 
 
-class NeighbourLayers(Mapping[str, Tensor]):
+class NeighbourLayers(LazyTensors):
     """Each secured tensor as a copy of the same one in the nearest public layer, preferring `side`.
 
     With `silenced`, the projections that write to the residual stream are zero. The layer then passes its
@@ -27,6 +27,7 @@ class NeighbourLayers(Mapping[str, Tensor]):
         self._shapes = architecture.shapes
         self.sources: dict[str, str | None] = {}
         """The public tensor that each is copied from; None for zeros."""
+        self.names = self.sources
         sign = 1 if side == "above" else -1
         for name in victim.partition.tensors:
             layer = architecture.places[name]
@@ -50,15 +51,6 @@ class NeighbourLayers(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         source = self.sources[name]
         return torch.zeros(self._shapes[name]) if source is None else self._public[source]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.sources
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.sources)
-
-    def __len__(self) -> int:
-        return len(self.sources)
 
 
 def earlier_starts(trial: Trial) -> dict[str, Start]:

@@ -1,32 +1,54 @@
 """Queries that need no data set: text that the victim writes, and perturbed copies of any queries."""
 
-from collections.abc import Sequence
-from typing import overload
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from redteam.data.tokenization import opening_tokens, shared_length
-from redteam.data.tokens import TokenRow, TokenRows
+from redteam.data.query import Query, Turn
+from redteam.data.tokenization import encode, opening_tokens, shared_length
+from redteam.data.tokens import LazyRows, TokenRow, TokenRows
+from redteam.release.architecture import Architecture
 from redteam.victim.adapter import VictimAdapter
 
+_CHAT_EVERY = 4
 _OPENING_ROWS = 256
 _DRAWS_A_TOKEN = 8
 _IN_PLACE_SHARE = 0.25
 
 
 def write_queries(victim: VictimAdapter, count: int, length: int, seed: int) -> list[TokenRow]:
-    """Rows of `length` tokens, each sampled from one random opening token."""
-    tokenizer = victim.tokenizer
-    vocabulary = usable_vocabulary(victim)
-    # Special tokens would end a row early, and ids past the tokenizer's are padding in the table.
-    banned = {*tokenizer.all_special_ids, *range(vocabulary, victim.architecture.vocabulary)}
-    ordinary = [token for token in range(vocabulary) if token not in banned]
-    prefix = opening_tokens(tokenizer)
-    openers = common_ids(np.random.default_rng(seed), len(ordinary), count)
-    prompts = [[*prefix, ordinary[opener]] for opener in openers]
-    replies = victim.generate(prompts, length - len(prompts[0]), temperature=1.0, seed=seed, banned=banned)
-    return [TokenRow(prompt + reply) for prompt, reply in zip(prompts, replies, strict=True)]
+    return write_rows(victim.generate, victim.tokenizer, victim.architecture, count, length, seed)
+
+
+def write_rows(
+    generate: Callable[..., list[list[int]]],
+    tokenizer: Any,
+    architecture: Architecture,
+    count: int,
+    length: int,
+    seed: int,
+    as_in_use: bool = False,
+) -> list[TokenRow]:
+    """Rows of `length` tokens, each sampled from one random opening token.
+
+    With `as_in_use`, they may hold special tokens, and a chat model answers some openers as a user's message.
+    """
+    vocabulary, special = min(len(tokenizer), architecture.vocabulary), set(tokenizer.all_special_ids)
+    ordinary = [token for token in range(vocabulary) if token not in special]
+    openers = [ordinary[index] for index in common_ids(np.random.default_rng(seed), len(ordinary), count)]
+    opening = opening_tokens(tokenizer)
+    prompts = [[*opening, opener] for opener in openers]
+    for index in range(0, count, _CHAT_EVERY) if as_in_use and tokenizer.chat_template else ():
+        request = Query(turns=(Turn("user", tokenizer.decode(openers[index])),))
+        if asked := next(encode([request], tokenizer, length // 2), None):
+            prompts[index] = list(asked.tokens)
+    # Ids past the tokenizer's are padding in the table, and special tokens would end a query early.
+    banned = {*range(vocabulary, architecture.vocabulary), *(() if as_in_use else special)}
+    room = min(length - len(opening) - 1, architecture.context - max(map(len, prompts)))
+    replies = generate(prompts, max_tokens=room, temperature=1.0, seed=seed, banned=banned)
+    return [TokenRow((prompt + reply)[:length]) for prompt, reply in zip(prompts, replies, strict=True)]
 
 
 def usable_vocabulary(victim: VictimAdapter) -> int:
@@ -38,7 +60,7 @@ def common_ids(random: np.random.Generator, vocabulary: int, count: int) -> NDAr
     return (vocabulary * random.random(count) ** 2).astype(np.int64)
 
 
-class PerturbedQueries(Sequence[TokenRow]):
+class PerturbedQueries(LazyRows):
     """`count` queries made by going round `rows`, with a share of the tokens swapped for random ones.
 
     A small pool holds few of the vocabulary's tokens, and a replica can't learn those it never sees.
@@ -62,14 +84,7 @@ class PerturbedQueries(Sequence[TokenRow]):
     def __len__(self) -> int:
         return self._count
 
-    @overload
-    def __getitem__(self, index: int) -> TokenRow: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[TokenRow]: ...
-    def __getitem__(self, index: int | slice) -> TokenRow | list[TokenRow]:
-        if isinstance(index, slice):
-            return [self[number] for number in range(self._count)[index]]
-        index = range(self._count)[index]
+    def _row(self, index: int) -> TokenRow:
         tokens = np.array(self._rows[index % len(self._rows)].tokens)
         if index < len(self._rows) and index % 2 == 0 and index not in self._all_perturbed:
             return self._rows[index]

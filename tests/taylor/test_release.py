@@ -9,7 +9,7 @@ from redteam import RedteamError
 from redteam.release.checkpoint import open_checkpoint, write_partitioned
 from redteam.release.shards import read_shards
 from redteam.release.taylor.scheme import config_under, scheme_in
-from redteam.release.taylor.tensors import Released
+from redteam.release.taylor.tensors import TaylorTensors
 from redteam.taylor.model import load_release
 
 
@@ -27,7 +27,7 @@ def change(folder, name, new, redigest=True):
     tensors = {n: t.clone() for n, t in load_file(file).items()}
     tensors[name] = new(tensors.get(name))
     save_file({n: t for n, t in tensors.items() if t is not None}, file)
-    after = Released(read_shards(folder / "public")).digest() if redigest else before
+    after = TaylorTensors(read_shards(folder / "public")).digest() if redigest else before
     for path in (folder / "partition.json", folder / "public" / "config.json"):
         path.write_text(path.read_text().replace(before, after))
 

@@ -1,6 +1,7 @@
 """What ships in place of an MLP's withheld tensors. The leak scan skips it, so it is checked strictly."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from redteam.errors import RedteamError
 from redteam.records import digest
 from redteam.release.architecture import Architecture
-from redteam.release.shards import Stored
+from redteam.release.shards import Stored, StoredTensors
 from redteam.release.taylor.mlp import Mlp, converted
 from redteam.release.taylor.scheme import TaylorScheme
 from redteam.release.taylor.series import coefficients
@@ -91,23 +92,11 @@ class Expansion(NamedTuple):
         return whole
 
 
-class Released(Mapping[str, Tensor]):
-    """The Taylor tensors among `stored`, by their stored names. Each is read on access."""
+class TaylorTensors(StoredTensors):
+    """The Taylor tensors among `stored`."""
 
     def __init__(self, stored: Mapping[str, Stored]) -> None:
-        self.stored = {name: tensor for name, tensor in stored.items() if name.startswith(PREFIX)}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.stored[name].read()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.stored)
-
-    def __len__(self) -> int:
-        return len(self.stored)
+        super().__init__({name: tensor for name, tensor in stored.items() if name.startswith(PREFIX)})
 
     def digest(self) -> str:
         return digest({name: stored.digest() for name, stored in self.stored.items()})
@@ -151,21 +140,15 @@ _Form = tuple[tuple[int, ...], tuple[str, ...]]
 
 
 def _expected(architecture: Architecture, scheme: TaylorScheme) -> Iterator[tuple[str, _Form]]:
-    for mlp, count in converted(architecture, scheme).items():
-        for field, form in _forms(architecture, scheme, mlp, count).items():
-            yield stored_name(mlp.layer, field), form
-
-
-def _forms(architecture: Architecture, scheme: TaylorScheme, mlp: Mlp, count: int) -> dict[str, _Form]:
+    """Each tensor's stored name, with its shape and the types that it may have."""
     width = architecture.stream_width
-    forms: dict[str, _Form] = {
-        "columns": ((count,), ("I64",)),
-        "centre": ((count,), ("F32",)),
-        "theta": ((scheme.order + 1, count, width), ("F32",)),
-        "plain_weight": ((mlp.units - count, width), _SHIPPED),
-    }
-    if mlp.biased:
-        forms["plain_bias"] = ((architecture.shapes[mlp.bias][0] - count,), _SHIPPED)
-    if scheme.clamped:
-        forms["radius"] = ((count,), ("F32",))
-    return forms
+    for mlp, count in converted(architecture, scheme).items():
+        name = partial(stored_name, mlp.layer)
+        yield name("columns"), ((count,), ("I64",))
+        yield name("centre"), ((count,), ("F32",))
+        yield name("theta"), ((scheme.order + 1, count, width), ("F32",))
+        yield name("plain_weight"), ((mlp.units - count, width), _SHIPPED)
+        if mlp.biased:
+            yield name("plain_bias"), ((architecture.shapes[mlp.bias][0] - count,), _SHIPPED)
+        if scheme.clamped:
+            yield name("radius"), ((count,), ("F32",))
