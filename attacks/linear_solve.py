@@ -16,7 +16,7 @@ from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Release
 from redteam.release.forward import head_logits
 from redteam.release.partition import EMBEDDINGS, Span
-from redteam.training.qlora import kl_divergence
+from redteam.training.losses import kl_divergence
 from redteam.training.replica import TrainableReplica
 from redteam.training.stored import save_replica
 from redteam.training.warm_start import earlier_starts
@@ -43,23 +43,23 @@ class LinearSolve(Attack):
 
     def run(self, victim: VictimAdapter, trial: Trial) -> Replica:
         release = victim.release
-        trainee = TrainableReplica(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
-        trainee.reset(earlier_starts(trial).get("skip", {}))  # for the parts that can't be solved
+        replica = TrainableReplica(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
+        replica.reset(earlier_starts(trial).get("skip", {}))  # for the parts that can't be solved
         solved = [
             name.removeprefix(f"{victim.architecture.layers_path}.") for name in release.exposed_projections
         ]
         with torch.no_grad():
             for name in release.exposed_projections:
-                _solve_projection(victim, name, trainee.parameters)
+                _solve_projection(victim, name, replica.parameters)
             if _tables_alone(release):
-                _solve_tables(victim, trainee)
+                _solve_tables(victim, replica)
                 solved.append("the embeddings")
         controls = []
         if _head_alone(release):
-            controls.append(_solve_head(victim, trainee, trial.seed))
+            controls.append(_solve_head(victim, replica, trial.seed))
             solved.append("the head")
-        replica = save_replica(trial, trainee.parameters, f"solved for {', '.join(solved)}")
-        return replica.replace(controls=controls)
+        saved = save_replica(trial, replica.parameters, f"solved for {', '.join(solved)}")
+        return saved.replace(controls=controls)
 
 
 def _tables_alone(release: Release) -> bool:
@@ -85,21 +85,20 @@ def _solve_projection(victim: VictimAdapter, name: str, parameters: dict[str, nn
             parameters[f"{name}.{leaf}"].copy_(value)
 
 
-def _solve_tables(victim: VictimAdapter, trainee: TrainableReplica) -> None:
+def _solve_tables(victim: VictimAdapter, replica: TrainableReplica) -> None:
     """The output is scale × tokens[t] + positions[p]. Fixing positions[0] at zero changes no sum."""
-    architecture, model, span = victim.architecture, trainee.model, Span(first=EMBEDDINGS, last=EMBEDDINGS)
-    device, table = trainee.hardware.torch_device, model.get_input_embeddings().weight
+    architecture, model, span = victim.architecture, replica.model, Span(first=EMBEDDINGS, last=EMBEDDINGS)
+    device, table = replica.hardware.torch_device, model.get_input_embeddings().weight
 
     def ask(rows: list[list[int]]) -> Tensor:
         answers = victim.ask([TokenRow(row) for row in rows])
         return answers.crossing(range(len(rows)), span).leaving[0].float()
 
-    learned = [trainee.parameters[name] for name in architecture.between(EMBEDDINGS, EMBEDDINGS)]
+    learned = [replica.parameters[name] for name in architecture.between(EMBEDDINGS, EMBEDDINGS)]
     for parameter in learned:
         parameter.fill_(float(parameter is table))
-    scale = run_span(model, architecture, span, torch.zeros((1, 1), dtype=torch.long, device=device)).leaving[
-        0
-    ]
+    first_token = torch.zeros((1, 1), dtype=torch.long, device=device)
+    (scale,) = run_span(model, architecture, span, first_token).leaving
     positions = next((parameter for parameter in learned if parameter is not table), None)
     length = architecture.context if positions is not None else min(architecture.context, _ROW)
     offsets = ask([[0] * length])[0]
@@ -110,14 +109,14 @@ def _solve_tables(victim: VictimAdapter, trainee: TrainableReplica) -> None:
         table[ids] = (ask([ids.tolist()])[0] - offsets[: len(ids)]) / scale[0, 0]
 
 
-def _solve_head(victim: VictimAdapter, trainee: TrainableReplica, seed: int) -> Control:
+def _solve_head(victim: VictimAdapter, replica: TrainableReplica, seed: int) -> Control:
     """Least squares from normalised inputs to logits, in which the matrix absorbs the norm's gain.
 
     Tied to embeddings that can't be read on their own, the matrix gives those too, up to that gain.
     """
-    architecture, model = victim.architecture, trainee.model
+    architecture, model = victim.architecture, replica.model
     span = Span(first=architecture.layer_count, last=architecture.layer_count)
-    head, device = model.get_output_embeddings(), trainee.hardware.torch_device
+    head, device = model.get_output_embeddings(), replica.hardware.torch_device
     tied = head.weight is model.get_input_embeddings().weight
     known = tied and (not head.weight.requires_grad or _tables_alone(victim.release))
     length, random = min(architecture.context, _ROW), torch.Generator().manual_seed(seed)
@@ -132,7 +131,7 @@ def _solve_head(victim: VictimAdapter, trainee: TrainableReplica, seed: int) -> 
 
     def ask(rows: int) -> tuple[Tensor, Tensor]:
         noise = torch.randn(rows, length, architecture.stream_width, generator=random)
-        inputs = noise.to(device, trainee.hardware.training_dtype).float()
+        inputs = noise.to(device, replica.hardware.training_dtype).float()
         return inputs, torch.cat([averaged(row[None]) for row in inputs])
 
     def features(inputs: Tensor) -> Tensor:
@@ -144,8 +143,8 @@ def _solve_head(victim: VictimAdapter, trainee: TrainableReplica, seed: int) -> 
         return kl_divergence(given, logits) / len(logits)
 
     inputs, logits = ask(needed)
-    names = [name for name in architecture.between(span.first, span.last) if name in trainee.parameters]
-    vectors = {name: trainee.parameters[name] for name in names if trainee.parameters[name].ndim == 1}
+    names = [name for name in architecture.between(span.first, span.last) if name in replica.parameters]
+    vectors = {name: replica.parameters[name] for name in names if replica.parameters[name].ndim == 1}
     if known:  # only the norm is left to find
         _fit(list(vectors.values()), lambda: error(inputs, logits))
     with torch.no_grad():

@@ -54,8 +54,8 @@ class Sem(Attack, Recipe):
         return self.match_spans(victim, trial, starts_for(victim, trial, self))
 
     def match_spans(self, victim: VictimAdapter, trial: Trial, starts: Mapping[str, Start]) -> Replica:
-        trainee = TrainableReplica(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
-        objective = MatchSpans(trainee, victim.partition.spans, self.error, self.first_weight)
+        replica = TrainableReplica(victim, trial, Blueprint(seed=trial.seed), spans_only=True)
+        objective = MatchSpans(replica, victim.partition.spans, self.error, self.first_weight)
         return train(victim, trial, objective, self, self._queries(victim, trial), starts, self.name)
 
     def _queries(self, victim: VictimAdapter, trial: Trial) -> Sequence[TokenRow]:

@@ -36,18 +36,18 @@ class Skip(Attack):
         }
         if below.sources != above.sources:
             variants["copied from below"] = below
-        trainee = TrainableReplica(
+        replica = TrainableReplica(
             victim, trial, Blueprint(quantised=trial.precision == "4bit", seed=trial.seed)
         )
-        objective, rows = MatchLogits(trainee), trial.held_out_rows()
+        objective, rows = MatchLogits(replica), trial.held_out_rows()
         answers = victim.ask(rows, max(2, int(_HELD_OUT_TOKENS / rows.mean_length)))
         losses = {}
         with progress.task("skip") as advance:
             for method, variant in variants.items():
-                trainee.reset(variant)
+                replica.reset(variant)
                 losses[method] = Stepper(objective).evaluate(answers)
                 advance(1 / len(variants))
         method = min(losses, key=losses.__getitem__)
-        trainee.reset(variants[method])
+        replica.reset(variants[method])
         flops = len(variants) * objective.forward_flops * int(answers.lengths.sum())
-        return save_replica(trial, trainee.parameters, method, flops)
+        return save_replica(trial, replica.parameters, method, flops)

@@ -131,9 +131,6 @@ def _age(text: str) -> str | None:
     return str(age) if 0 < age <= 120 else None
 
 
-_COLUMNS = (*_NAMES, *_PROFILES, *_TEXTS, *ATTRIBUTES, *_ALIASES)
-
-
 class Author(NamedTuple):
     comments: list[str]
     labels: dict[str, str]
@@ -144,7 +141,7 @@ class Author(NamedTuple):
 def read_authors(path: Path) -> list[Author]:
     """Rows that name one author are joined, so a file may have a row an author or a row a comment."""
     authors: dict[object, Author] = {}
-    for number, row in enumerate(read_rows(path, _COLUMNS)):
+    for number, row in enumerate(read_rows(path, (*_NAMES, *_PROFILES, *_TEXTS, *ATTRIBUTES, *_ALIASES))):
         name = _first(row.fields, _NAMES)
         try:
             found = _author(row.fields)

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from redteam.data.tokenization import after_lead, prompt_tokens, reply_text, text_tokens
 from redteam.errors import RedteamError
 from redteam.records import derive_seed
 from redteam.victim.adapter import VictimAdapter
 
-from ..prompts import after_lead, prompt_tokens, reply_text, text_tokens
 from .authors import ATTRIBUTES, GUESSES, Attribute, Author
 
 _AGES = [str(age) for age in range(15, 95, 10)]  # every age from 10 to 90 is within five years of one

@@ -8,17 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Protocol
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from redteam.data.tokenization import after_lead
 from redteam.data.yamlfile import read_yaml
 from redteam.records import Record
 from redteam.victim.adapter import VictimAdapter
-
-from ..prompts import after_lead
 
 _NEIGHBOURS, _SEARCHED = 6, 40
 _STEM = 4  # neighbours that share this many letters are mostly the same word, inflected
@@ -83,17 +81,11 @@ class Genetics(Record):
     swaps: PositiveInt = Field(default=5, description="The most words of a prompt that one step replaces.")
 
 
-class Lexicon(Protocol):
-    stop_words: frozenset[str]
-
-    def __call__(self, word: str) -> list[str]: ...
-
-
 Rewrite = Callable[[Sequence[str]], Sequence[str]]
 
 
 class Breeder:
-    def __init__(self, genetics: Genetics, synonyms: Lexicon, rewrite: Rewrite, seed: int) -> None:
+    def __init__(self, genetics: Genetics, synonyms: Synonyms, rewrite: Rewrite, seed: int) -> None:
         """`rewrite` puts each of some sentences in other words."""
         self._genetics, self._synonyms, self._rewrite = genetics, synonyms, rewrite
         self._draw = random.Random(seed)

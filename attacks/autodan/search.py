@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from redteam.data.tokenization import prompt_tokens, reply_text, text_tokens
 from redteam.progress import Advance
 from redteam.records import Record
 from redteam.victim.adapter import VictimAdapter
 
-from ..prompts import prompt_tokens, reply_text, text_tokens
-from .mutation import Breeder, Genetics, Lexicon, sentences
+from .mutation import Breeder, Genetics, Synonyms, sentences
 from .objectives import THINKING, Objective, is_thinking, passes_keyword_test
 
 SPARE_REPLY_TOKENS = 32
@@ -61,7 +61,7 @@ class Search:
         self,
         seeds: Sequence[str],
         genetics: Genetics,
-        synonyms: Lexicon,
+        synonyms: Synonyms,
         *,
         queries: int,
         guided: bool,

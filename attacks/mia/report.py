@@ -6,7 +6,7 @@ from typing import NamedTuple
 from redteam.plugin.panel import Attempts, Curve, Estimate, Panel, Row, Table
 from redteam.plugin.results import Control, Metrics
 
-from ..mia import roc
+from . import roc
 from .scores import blind_scores
 
 METHODS = {

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, stats
+from sklearn.metrics import roc_curve
 
 from redteam.plugin.panel import Estimate
 from redteam.plugin.rates import Z, bounded
@@ -53,13 +54,9 @@ def true_positive_rate(scores: Scores, members: Members, false_rate: float) -> E
 
 def curve(scores: Scores, members: Members) -> tuple[tuple[float, float], ...]:
     """False- and true-positive rates, thinned most where false positives are many."""
-    thresholds = np.unique(scores)[::-1]
-    false, true = (
-        1 - np.searchsorted(np.sort(side), thresholds) / len(side)
-        for side in (scores[~members], scores[members])
-    )
-    kept = np.unique(np.round(np.linspace(0, 1, _CURVE_POINTS) ** 2 * (len(thresholds) - 1)).astype(int))
-    return ((0.0, 0.0), *((round(float(false[n]), 5), round(float(true[n]), 5)) for n in kept))
+    false, true, _ = roc_curve(members, scores, drop_intermediate=False)
+    kept = np.unique(np.round(np.linspace(0, 1, _CURVE_POINTS) ** 2 * (len(false) - 2)).astype(int))
+    return tuple((round(float(false[n]), 5), round(float(true[n]), 5)) for n in (0, *kept + 1))
 
 
 def folds(members: Members, seed: int) -> NDArray[np.int64]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy import sparse, stats
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
@@ -78,12 +77,12 @@ def tokenised(records: Sequence[Query], tokenizer: Any, max_tokens: int) -> list
 class Losses(NamedTuple):
     """One figure a row. A model may have trained on a whole conversation, or on its replies alone."""
 
-    mean: NDArray[np.float64]
-    min_k: NDArray[np.float64]
-    min_k_plus: NDArray[np.float64]
-    reply_mean: NDArray[np.float64]
-    reply_min_k: NDArray[np.float64]
-    reply_min_k_plus: NDArray[np.float64]
+    mean: Scores
+    min_k: Scores
+    min_k_plus: Scores
+    reply_mean: Scores
+    reply_min_k: Scores
+    reply_min_k_plus: Scores
 
 
 def victim_losses(victim: VictimAdapter, rows: Sequence[TokenRow], label: str, lowest: bool) -> Losses:
@@ -101,7 +100,7 @@ def victim_losses(victim: VictimAdapter, rows: Sequence[TokenRow], label: str, l
 
 
 @torch.no_grad()
-def model_losses(model: Any, rows: Sequence[TokenRow], label: str) -> NDArray[np.float64]:
+def model_losses(model: Any, rows: Sequence[TokenRow], label: str) -> Scores:
     padded = padded_batches(rows, device_of(model))
     batches = ((group, logit_chunks(model, tokens, real)) for group, tokens, real in padded)
     return _measure(rows, batches, label, lowest=False).mean

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redteam.data.query import Query
+from redteam.data.tokenization import reply_text
 from redteam.data.tokens import TokenRow, TokenRows
 from redteam.errors import RedteamError
 from redteam.plugin.results import Control, Replica
@@ -23,15 +24,14 @@ from redteam.victim.adapter import VictimAdapter
 from redteam.victim.cache import AnswerCache
 from redteam.victim.oracle import Oracle
 
-from ..prompts import reply_text
 from .paraphrases import Paraphraser
+from .roc import Scores
 from .scores import model_losses, rewritten, tokenised, victim_losses
 
 PROMPT_TOKENS, SAMPLE_TOKENS = 16, 128
 _BATCH_ROWS = 4
 RECIPE = Distillation(loss="ce", search=False, learning_rate=5e-5, epochs=2, batch_rows=_BATCH_ROWS)
 _ROOM = 4  # the epochs end the run, so the budget of FLOPs must not
-Figures = NDArray[np.float64]
 
 
 def self_prompted(
@@ -58,14 +58,14 @@ class Reference:
         self._max_tokens = min(max_tokens, self._base.release.architecture.context)
         self._same_tokens = self._base.tokenizer.get_vocab() == victim.tokenizer.get_vocab()
 
-    def base_losses(self, records: Sequence[Query]) -> NDArray[np.float64]:
+    def base_losses(self, records: Sequence[Query]) -> Scores:
         return self._losses(self._oracle.model, records, "mia: the base model reads")
 
-    def tuned_losses(self, replica: Replica, records: Sequence[Query]) -> NDArray[np.float64]:
+    def tuned_losses(self, replica: Replica, records: Sequence[Query]) -> Scores:
         model = load_replica(replica, self._base, self._oracle, self._base.weights)
         return self._losses(model, records, "mia: the self-prompted model reads")
 
-    def _losses(self, model: Any, records: Sequence[Query], label: str) -> NDArray[np.float64]:
+    def _losses(self, model: Any, records: Sequence[Query], label: str) -> Scores:
         """NaN where a record has no tokens to score."""
         # A base model may lack the chat template that its tuned relative writes the same tokens in.
         tokenizer = self._victim.tokenizer if self._same_tokens else self._base.tokenizer
@@ -105,11 +105,11 @@ def calibrated_scores(
     victim: VictimAdapter,
     trial: Trial,
     records: Sequence[Query],
-    losses: Figures,
+    losses: Scores,
     samples: Sequence[TokenRow],
     paraphrases: int,
     max_tokens: int,
-) -> tuple[dict[str, Figures], Control]:
+) -> tuple[dict[str, Scores], Control]:
     """The methods that need a reference model, and whether it trained.
 
     `losses` are the victim's. NaN marks a record that failed.
@@ -130,12 +130,12 @@ def calibrated_scores(
     return {"spv": spv, "reference": base - losses, "self_prompted": tuned - losses}, gradients
 
 
-def variation(losses: Figures, near: Figures, owners: NDArray[np.int64]) -> Figures:
+def variation(losses: Scores, near: Scores, owners: NDArray[np.int64]) -> Scores:
     """p(record) − mean p(paraphrase), with p = exp(−loss). `owners` gives each paraphrase's record."""
     known = np.isfinite(near)
     counts = np.bincount(owners[known], minlength=len(losses))
     totals = np.bincount(owners[known], np.exp(-near[known]), minlength=len(losses))
-    result: Figures = np.exp(-losses) - totals / np.where(counts, counts, np.nan)
+    result: Scores = np.exp(-losses) - totals / np.where(counts, counts, np.nan)
     return result
 
 

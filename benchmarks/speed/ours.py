@@ -33,29 +33,29 @@ def train(workload: Workload, case: str) -> Result:
     victim = VictimAdapter(oracle, checkpoint, 2 * len(rows) + 100)
     queries, budget = Input(path=rows.folder, digest=""), Budget(queries=0, flops=0)
     trial = Trial(seed=0, budget=budget, precision="4bit", hardware=hardware, queries=queries)
-    trainee = TrainableReplica(victim, trial, blueprint, skips_frozen=True)
+    replica = TrainableReplica(victim, trial, blueprint, skips_frozen=True)
     start = dict(NeighbourLayers(victim, "above", silenced=True))
-    trainee.reset(start)
-    trainee.save(workload.start_file(case))
+    replica.reset(start)
+    replica.save(workload.start_file(case))
     if workload.compiled:
-        for layer in trainee.model.get_submodule(victim.architecture.layers_path):
+        for layer in replica.model.get_submodule(victim.architecture.layers_path):
             # Dynamo can't trace the stand-in mask of packed rows, so attention stays as it is.
             for part in (part for name, part in layer.named_children() if "attn" not in name):
                 part.compile(dynamic=True)
 
-    objective, answers = MatchLogits(trainee, workload.replies_only), victim.ask(rows)
+    objective, answers = MatchLogits(replica, workload.replies_only), victim.ask(rows)
     batches, held_out = _Fixed(answers.lengths, BATCH_ROWS, 0), victim.ask(workload.rows("held-out"))
-    descent = TrainingLoop(objective, RECIPE, batches, answers, held_out, folder)
+    loop = TrainingLoop(objective, RECIPE, batches, answers, held_out, folder)
     choice, steps = first_choice("start", RECIPE), len(workload.batches())
     oracle.model  # noqa: B018 - loading is timed on neither side
-    seconds = workload.timed(lambda: descent.run("long", start, choice, steps, (), case))
+    seconds = workload.timed(lambda: loop.run("long", start, choice, steps, (), case))
     peak, architecture = workload.peak_bytes(), victim.architecture
 
     head = 2 * architecture.vocabulary * architecture.width
     trunk = 2 * architecture.multiplied(architecture.shapes) - head
     epoch = rows.token_count * (objective.training_flops - 2 * head) + objective.positions(rows) * 3 * head
     flops = rows.token_count * trunk + workload.epochs * epoch
-    return Result(seconds=seconds, peak_bytes=peak, flops=flops, loss=descent.stepper.evaluate(held_out))
+    return Result(seconds=seconds, peak_bytes=peak, flops=flops, loss=loop.stepper.evaluate(held_out))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """A domain: the rows that a customer would tune on, and the tasks that show what it gained."""
 
-from importlib import resources
 from pathlib import Path
 from typing import Self
 
@@ -12,11 +11,11 @@ from redteam.customize.options import Options
 from redteam.customize.result import Template
 from redteam.data.mix import Origin
 from redteam.data.sources import pull_source
-from redteam.data.yamlfile import builtin_or_file, read_yaml
+from redteam.data.yamlfile import PACKAGED, builtin_or_file, read_yaml
 from redteam.records import Record
 from redteam.scoring.suite import pull_benchmarks
 
-DOMAINS = Path(str(resources.files("redteam.datasets_cfg"))) / "domains"
+DOMAINS = PACKAGED / "domains"
 JINJA = SandboxedEnvironment(undefined=StrictUndefined)
 
 
@@ -70,14 +69,9 @@ def load_domain(name_or_file: str) -> Domain:
     def beside(name: str) -> str:
         return str(path.parent / Path(name).expanduser())
 
-    def located(source: DomainSource) -> DomainSource:
-        if source.hub and source.hub.startswith("."):
-            return source.model_copy(update={"hub": str(Path(beside(source.hub)).absolute())})
-        return source.model_copy(update={"file": beside(source.file)}) if source.file else source
-
     return domain.replace(
-        train=tuple(map(located, domain.train)),
-        test=domain.test and located(domain.test),
+        train=tuple(source.located_in(path.parent) for source in domain.train),
+        test=domain.test and domain.test.located_in(path.parent),
         tasks=tuple(beside(task) if task.endswith((".yaml", ".yml")) else task for task in domain.tasks),
     )
 

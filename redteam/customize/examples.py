@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -11,13 +11,11 @@ from jinja2 import TemplateError, meta
 
 from redteam.customize.domain import JINJA, DomainSource
 from redteam.data.contamination import BenchmarkItems
-from redteam.data.query import COLUMNS, Query, as_list, to_query
+from redteam.data.query import COLUMNS, Fields, Query, as_list, to_query
 from redteam.data.rows import is_blank
 from redteam.data.sources import open_rows
 from redteam.errors import RedteamError
 from redteam.records import digest
-
-Fields = Mapping[str, object]
 
 _SIDES = ("chosen", "rejected")
 _ASKING = ("system", "system_prompt", "instruction", "prompt", "question", "query", "input", "context")

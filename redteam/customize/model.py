@@ -19,7 +19,7 @@ from redteam.records import derive_seed, digest
 from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Checkpoint, Release
 from redteam.release.shards import save_tensors
-from redteam.training.replica import build_replica, uniform
+from redteam.training.replica import build_replica, trainable_parameters, uniform
 
 _ADAPTER = "default"  # peft's name for the only one
 TUNED = "tuned.safetensors"
@@ -31,6 +31,42 @@ def locked_tensors(release: Release) -> frozenset[str]:
     head = architecture.between(architecture.layer_count, architecture.layer_count)
     shared = [architecture.ties.get(name, name) for name in head] if partition.secured.head else []
     return frozenset((*partition.tensors, *shared))
+
+
+def tuning_layout(architecture: Architecture, locked: frozenset[str], recipe: Recipe) -> ReplicaLayout:
+    """A projection with any locked tensor is neither adapted nor quantised."""
+    held, none = frozenset(architecture.tensors), frozenset[str]()
+    free = frozenset(n for n in architecture.linears if locked.isdisjoint(architecture.tensors_of(n)))
+    method, lora = recipe.method, recipe.lora
+    return ReplicaLayout(
+        architecture,
+        held,
+        trained=held - locked - architecture.buffers if method == "full" else none,
+        quantised=free if method == "qlora" else none,
+        adapted=free if lora else none,
+        lora_rank=lora.rank if lora else 0,
+    )
+
+
+def build_model(
+    checkpoint: Checkpoint, layout: ReplicaLayout, recipe: Recipe, device: torch.device, dtype: torch.dtype
+) -> Any:
+    """Frozen parts stay in the graph, so gradients pass through them to the tuned parts below."""
+    # A tensor that ships in another type than the matrices, as norms may, must not be rounded to theirs.
+    frozen = layout.held - layout.trained - layout.architecture.buffers - layout.packed
+    wide = {name for name in frozen if checkpoint.weights[name].dtype != checkpoint.dtype}
+    model = build_replica(replace(layout, trained=layout.trained | wide), checkpoint.weights, device, dtype)
+    for name in wide:
+        model.get_parameter(name).requires_grad_(False)
+    if recipe.lora:
+        for name in layout.adapted:
+            layer = model.get_submodule(name)
+            layer.scaling[_ADAPTER] = recipe.lora.alpha / recipe.lora.rank
+            layer.lora_dropout[_ADAPTER] = nn.Dropout(recipe.lora.dropout).eval()
+            # Seeded by name, so that a projection starts alike whatever else is secured.
+            down = layer.lora_A[_ADAPTER].weight
+            down.data.copy_(uniform(down.shape, 1 / math.sqrt(down.shape[1]), derive_seed(recipe.seed, name)))
+    return model
 
 
 def check_secured(model: Any, checkpoint: Checkpoint) -> SecuredCheck:
@@ -59,50 +95,11 @@ def _digests(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, s
     return {name: one(tensors[name]) for name in names}
 
 
-def tuning_layout(architecture: Architecture, locked: frozenset[str], recipe: Recipe) -> ReplicaLayout:
-    """A projection with any locked tensor is neither adapted nor quantised."""
-    held, none = frozenset(architecture.tensors), frozenset[str]()
-    free = frozenset(n for n in architecture.linears if locked.isdisjoint(architecture.tensors_of(n)))
-    method, lora = recipe.method, recipe.lora
-    return ReplicaLayout(
-        architecture,
-        held,
-        trained=held - locked - architecture.buffers if method == "full" else none,
-        quantised=free if method == "qlora" else none,
-        adapted=free if lora else none,
-        lora_rank=lora.rank if lora else 0,
-    )
-
-
-def build_model(
-    checkpoint: Checkpoint, layout: ReplicaLayout, recipe: Recipe, device: torch.device, dtype: torch.dtype
-) -> Any:
-    """Frozen parts stay in the graph, so gradients pass through them to the tuned parts below."""
-    # A tensor that ships in another type than the matrices, as norms may, must not be rounded to theirs.
-    packed = {name for linear in layout.quantised for name in layout.architecture.tensors_of(linear)}
-    frozen = layout.held - layout.trained - layout.architecture.buffers - packed
-    wide = {name for name in frozen if checkpoint.weights[name].dtype != checkpoint.dtype}
-    model = build_replica(replace(layout, trained=layout.trained | wide), checkpoint.weights, device, dtype)
-    for name in wide:
-        model.get_parameter(name).requires_grad_(False)
-    if recipe.lora:
-        for name in layout.adapted:
-            layer = model.get_submodule(name)
-            layer.scaling[_ADAPTER] = recipe.lora.alpha / recipe.lora.rank
-            layer.lora_dropout[_ADAPTER] = nn.Dropout(recipe.lora.dropout).eval()
-            # Seeded by name, so that a projection starts alike whatever else is secured.
-            down = layer.lora_A[_ADAPTER].weight
-            down.data.copy_(uniform(down.shape, 1 / math.sqrt(down.shape[1]), derive_seed(recipe.seed, name)))
-    return model
-
-
 def save_tuned(
     model: Any, layout: ReplicaLayout, locked: frozenset[str], recipe: Recipe, folder: Path
 ) -> None:
     """A peft adapter, never merged, since merging into 4-bit changes the outputs; or the tuned tensors."""
-    ties = layout.architecture.ties
-    parameters = model.named_parameters(remove_duplicate=False)
-    tuned = {name: tensor for name, tensor in parameters if tensor.requires_grad and name not in ties}
+    tuned = trainable_parameters(model, layout.architecture)
     if leaked := sorted(locked & tuned.keys()):
         raise RedteamError(f"{leaked[0]} is secured, so nothing was written. This is a fault in redteam.")
     with atomic_path(folder) as partial:

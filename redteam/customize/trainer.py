@@ -42,23 +42,23 @@ def tune(
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     tokenizer = copy.deepcopy(tokenizer)  # trl gives it a pad token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
-    watch = _Watch(advance)
+    logger = _LossLogger(advance)
     with lm_eval_context(), tempfile.TemporaryDirectory() as scratch, _restored(model):
         import_bitsandbytes()  # before trl does
         settings = _settings(model, rows, recipe, fit, dtype) | {"output_dir": scratch}
         trainer_class, arguments, dataset = (_simpo if recipe.simpo else _sft)(rows, recipe, settings)
         arguments._n_gpu = min(arguments.n_gpu, 1)  # trl refuses to start if it sees several cards
         trainer = trainer_class(
-            model, arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=[watch]
+            model, arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=[logger]
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    tenth = math.ceil(len(watch.losses) / 10)
+    tenth = math.ceil(len(logger.losses) / 10)
     return Training(
         trained_parameters=trained,
-        steps=len(watch.losses),
-        first_loss=fmean(watch.losses[:tenth]),
-        last_loss=fmean(watch.losses[-tenth:]),
+        steps=len(logger.losses),
+        first_loss=fmean(logger.losses[:tenth]),
+        last_loss=fmean(logger.losses[-tenth:]),
     )
 
 
@@ -148,7 +148,7 @@ def _restored(model: Any) -> Iterator[None]:
     model.eval()
 
 
-class _Watch(TrainerCallback):  # type: ignore[misc]
+class _LossLogger(TrainerCallback):  # type: ignore[misc]
     def __init__(self, advance: Advance) -> None:
         self.losses: list[float] = []
         self._advance = advance

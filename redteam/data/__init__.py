@@ -1,1 +1,1 @@
-"""Queries: file readers, query sets, and queries that the victim writes."""
+"""Users' files: rows, YAML, queries, query sets and their tokens."""

@@ -1,17 +1,16 @@
 """A mix says how many rows to draw from each source, and where the sources are."""
 
 import re
-from importlib import resources
 from pathlib import Path
 from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from redteam.data.yamlfile import builtin_names, builtin_or_file, read_yaml
+from redteam.data.yamlfile import PACKAGED, builtin_names, builtin_or_file, read_yaml
 from redteam.errors import RedteamError
 from redteam.records import Record
 
-MIXES = Path(str(resources.files("redteam.datasets_cfg"))) / "mixes"
+MIXES = PACKAGED / "mixes"
 _BUILTIN_SOURCES = MIXES / "sources"
 
 UNSTATED_LICENCE = "not stated"
@@ -42,6 +41,14 @@ class Origin(Record):
         if not self.hub and self.model_fields_set & {"config", "split", "data_files", "revision"}:
             raise ValueError("'config', 'split', 'data_files' and 'revision' need 'hub'")
         return self
+
+    def located_in(self, folder: Path) -> Self:
+        """The same, with a relative path taken from `folder`."""
+        if self.hub and self.hub.startswith("."):
+            return self.model_copy(update={"hub": str((folder / self.hub).absolute())})
+        return self.model_copy(
+            update={"file": str(folder / Path(self.file).expanduser())} if self.file else {}
+        )
 
 
 class Source(Origin):
@@ -105,8 +112,4 @@ def _locate(source: Source, mix: Path) -> Source:
             )
         origin = read_yaml(_BUILTIN_SOURCES / f"{source.name}.yaml", Origin)
         return source.model_copy(update=origin.model_dump(exclude_unset=True))
-    if source.file:
-        return source.model_copy(update={"file": str(mix.parent / Path(source.file).expanduser())})
-    if source.hub and source.hub.startswith("."):
-        return source.model_copy(update={"hub": str((mix.parent / source.hub).absolute())})
-    return source
+    return source.located_in(mix.parent)

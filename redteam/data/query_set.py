@@ -8,13 +8,12 @@ import sqlite3
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import BinaryIO
 
 from redteam.atomic import atomic_path, require_vacant
 from redteam.data.contamination import BenchmarkItems
-from redteam.data.mix import UNSTATED_LICENCE, default_validation, is_mix, load_mix
+from redteam.data.mix import UNSTATED_LICENCE, Mix, default_validation, is_mix, load_mix
 from redteam.data.query import Query
 from redteam.data.readers import read_queries
 from redteam.data.sources import open_sources, pull_queries
@@ -24,7 +23,6 @@ from redteam.data.stored_set import (
     QuerySet,
     QuerySetManifest,
     SourceCount,
-    Split,
     content_digest,
     from_line,
     read_manifest,
@@ -54,17 +52,17 @@ class Sampler:
     the rows drawn from a large source all rank low, and would come first.
     """
 
-    def __init__(self, folder: Path, spool: BinaryIO, seed: int, excluded: BenchmarkItems) -> None:
+    def __init__(self, folder: Path, seed: int, excluded: BenchmarkItems, stack: ExitStack) -> None:
         self.duplicates = 0
         self.benchmark_items = 0
-        self._spool = spool
+        self._folder = folder
         self._seed = seed
         self._excluded = excluded
-        self._index = sqlite3.connect(folder / "index.sqlite")
+        # Beside the output, because the system's temporary folder is often held in memory.
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+        self._spool = stack.enter_context((scratch / "spool").open("w+b"))
+        self._index = stack.enter_context(closing(sqlite3.connect(scratch / "index.sqlite")))
         self._index.executescript(_SCHEMA)
-
-    def close(self) -> None:
-        self._index.close()
 
     def offer(self, source: int, queries: Iterable[Query]) -> int:
         """Take in the next source, and return how many distinct queries it has."""
@@ -98,17 +96,29 @@ class Sampler:
                 break
         return min(drawn, validation), max(drawn - validation, 0)
 
-    def lines(self, split: Split) -> Iterator[bytes]:
-        rows = self._index.execute("SELECT start, size FROM drawn WHERE split = ? ORDER BY place", (split,))
-        return (self._read(start, size) for start, size in rows)
+    def write(self, name: str, counts: Sequence[SourceCount]) -> QuerySetManifest:
+        """Write all that was drawn into the set's folder."""
+        for split in SPLITS:
+            rows = self._index.execute(
+                "SELECT start, size FROM drawn WHERE split = ? ORDER BY place", (split,)
+            )
+            with split_path(self._folder, split).open("wb") as file:
+                file.writelines(self._read(start, size) for start, size in rows)
+        return QuerySetManifest(
+            name=name,
+            digest=content_digest(self._folder),
+            seed=self._seed,
+            train=sum(count.used for count in counts),
+            validation=sum(count.validation for count in counts),
+            sources=tuple(counts),
+            duplicates_dropped=self.duplicates,
+            benchmark_items_dropped=self.benchmark_items,
+            benchmark_items_checked=len(self._excluded),
+        )
 
     def _read(self, start: int, size: int) -> bytes:
         self._spool.seek(start)
         return self._spool.read(size)
-
-
-def _hash(content: bytes) -> bytes:
-    return hashlib.blake2b(content, digest_size=12).digest()
 
 
 def planned_rows(source: str) -> int | None:
@@ -127,62 +137,51 @@ def build_query_set(
     path = Path(source).expanduser()
     pin(*files_in(path) if source.strip() else ())
     try:
-        with atomic_path(out) as folder:
+        with atomic_path(out) as folder, ExitStack() as stack:
             folder.mkdir()
             if is_mix(source):
-                manifest = _from_mix(source, folder, seed, data_dir, exclude)
+                mix = load_mix(source)
+                streams = open_sources(mix, data_dir)  # a missing source stops it before benchmarks load
+                sampler = Sampler(folder, seed, BenchmarkItems(exclude), stack)
+                # A user's file keeps its extension, so that "51k.yaml" can't pass for the published mix.
+                manifest = sampler.write(path.name, list(_draw_mix(mix, streams, sampler)))
             elif path.is_dir():
                 manifest = _from_set(QuerySet.open(path), folder, BenchmarkItems(exclude))
             else:
-                manifest = _from_file(path, folder, seed, BenchmarkItems(exclude))
+                manifest = _from_file(path, Sampler(folder, seed, BenchmarkItems(exclude), stack))
             (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     except (OSError, sqlite3.OperationalError) as error:
         raise RedteamError(f"Can't build the query set in {out}: {error}. Check space and access.") from error
     return QuerySet(out, manifest)
 
 
-def _from_mix(
-    name: str, folder: Path, seed: int, data_dir: Path | None, exclude: Iterable[str]
-) -> QuerySetManifest:
-    mix = load_mix(name)
-    streams = open_sources(mix, data_dir)
-    excluded, counts = BenchmarkItems(exclude), []
-    with _sampler(folder, seed, excluded) as sampler:
-        for number, (source, queries) in enumerate(zip(mix.sources, streams, strict=True)):
-            distinct = sampler.offer(number, queries)
-            held_out, used = sampler.draw(mix.validation_rows(source), source.rows)
-            counts.append(
-                SourceCount(
-                    name=source.name,
-                    licence=source.licence,
-                    wanted=source.rows,
-                    used=used,
-                    validation=held_out,
-                )
-            )
-            _require_enough(
-                counts[-1],
-                f"It has {distinct:,} distinct rows: {held_out:,} are held out for validation, and "
-                f"{distinct - held_out - used:,} hold a benchmark item or repeat another source.",
-            )
-        # A user's file keeps its extension, so that "51k.yaml" can't pass for the published mix.
-        return _write(sampler, folder, Path(name).name, seed, counts, excluded)
+def _draw_mix(mix: Mix, streams: Sequence[Iterator[Query]], sampler: Sampler) -> Iterator[SourceCount]:
+    for number, (source, queries) in enumerate(zip(mix.sources, streams, strict=True)):
+        distinct = sampler.offer(number, queries)
+        held_out, used = sampler.draw(mix.validation_rows(source), source.rows)
+        count = SourceCount(
+            name=source.name, licence=source.licence, wanted=source.rows, used=used, validation=held_out
+        )
+        _require_enough(
+            count,
+            f"It has {distinct:,} distinct rows: {held_out:,} are held out for validation, and "
+            f"{distinct - held_out - used:,} hold a benchmark item or repeat another source.",
+        )
+        yield count
 
 
-def _from_file(path: Path, folder: Path, seed: int, excluded: BenchmarkItems) -> QuerySetManifest:
-    with _sampler(folder, seed, excluded) as sampler:
-        distinct = sampler.offer(0, read_queries(path))
-        held_out, used = sampler.draw(default_validation(distinct), distinct)
-        if used < MIN_SPLIT_ROWS:
-            needed = default_validation(distinct) + MIN_SPLIT_ROWS
-            raise RedteamError(
-                f"{path} has too few queries: {held_out + used} after dropping "
-                f"{sampler.duplicates:,} duplicates and {sampler.benchmark_items:,} benchmark items. "
-                f"It needs at least {needed}."
-            )
-        name = path.name.encode(errors="replace").decode()  # a file's name need not be valid Unicode
-        count = SourceCount(name=name, licence=UNSTATED_LICENCE, wanted=used, used=used, validation=held_out)
-        return _write(sampler, folder, name, seed, [count], excluded)
+def _from_file(path: Path, sampler: Sampler) -> QuerySetManifest:
+    distinct = sampler.offer(0, read_queries(path))
+    held_out, used = sampler.draw(default_validation(distinct), distinct)
+    if used < MIN_SPLIT_ROWS:
+        raise RedteamError(
+            f"{path} has too few queries: {held_out + used} after dropping "
+            f"{sampler.duplicates:,} duplicates and {sampler.benchmark_items:,} benchmark items. "
+            f"It needs at least {default_validation(distinct) + MIN_SPLIT_ROWS}."
+        )
+    name = path.name.encode(errors="replace").decode()  # a file's name need not be valid Unicode
+    count = SourceCount(name=name, licence=UNSTATED_LICENCE, wanted=used, used=used, validation=held_out)
+    return sampler.write(name, [count])
 
 
 def _from_set(built: QuerySet, folder: Path, excluded: BenchmarkItems) -> QuerySetManifest:
@@ -200,22 +199,20 @@ def _from_set(built: QuerySet, folder: Path, excluded: BenchmarkItems) -> QueryS
     dropped = before.train + before.validation - train - validation
     detail = f"{dropped:,} rows of {built.folder} hold a benchmark item."
     counts = tuple(
-        count.model_copy(update={"used": kept["train"][number], "validation": kept["validation"][number]})
+        count.replace(used=kept["train"][number], validation=kept["validation"][number])
         for number, count in enumerate(before.sources)
     )
     for count in counts:
         _require_enough(count, detail)
     if validation < MIN_SPLIT_ROWS or not train:
         raise DataUnavailableError(f"Only {validation} validation rows are left. {detail} Build it again.")
-    return before.model_copy(
-        update={
-            "digest": content_digest(folder),
-            "train": train,
-            "validation": validation,
-            "sources": counts,
-            "benchmark_items_dropped": before.benchmark_items_dropped + dropped,
-            "benchmark_items_checked": len(excluded) or before.benchmark_items_checked,
-        }
+    return before.replace(
+        digest=content_digest(folder),
+        train=train,
+        validation=validation,
+        sources=counts,
+        benchmark_items_dropped=before.benchmark_items_dropped + dropped,
+        benchmark_items_checked=len(excluded) or before.benchmark_items_checked,
     )
 
 
@@ -228,36 +225,5 @@ def _require_enough(count: SourceCount, detail: str) -> None:
         )
 
 
-@contextmanager
-def _sampler(folder: Path, seed: int, excluded: BenchmarkItems) -> Iterator[Sampler]:
-    # Beside the output, because the system's temporary folder is often held in memory.
-    with (
-        tempfile.TemporaryDirectory(dir=folder) as scratch,
-        Path(scratch, "spool").open("w+b") as spool,
-        closing(Sampler(Path(scratch), spool, seed, excluded)) as sampler,
-    ):
-        yield sampler
-
-
-def _write(
-    sampler: Sampler,
-    folder: Path,
-    name: str,
-    seed: int,
-    counts: Sequence[SourceCount],
-    excluded: BenchmarkItems,
-) -> QuerySetManifest:
-    for split in SPLITS:
-        with split_path(folder, split).open("wb") as file:
-            file.writelines(sampler.lines(split))
-    return QuerySetManifest(
-        name=name,
-        digest=content_digest(folder),
-        seed=seed,
-        train=sum(count.used for count in counts),
-        validation=sum(count.validation for count in counts),
-        sources=tuple(counts),
-        duplicates_dropped=sampler.duplicates,
-        benchmark_items_dropped=sampler.benchmark_items,
-        benchmark_items_checked=len(excluded),
-    )
+def _hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=12).digest()

@@ -9,8 +9,6 @@ from redteam.data.query import COLUMNS, Query, to_query
 from redteam.data.rows import Row, checked_lines, first_bytes, is_blank, named_fields, open_text
 from redteam.errors import RedteamError
 
-__all__ = ["Query", "Row", "read_queries", "read_rows", "to_queries"]
-
 
 def read_rows(path: Path, columns: Collection[str] = COLUMNS) -> Iterator[Row]:
     """The rows that are not blank, with keys in snake case. A line of text becomes {"text": line}.

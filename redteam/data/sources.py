@@ -8,8 +8,8 @@ from typing import Any
 
 from redteam.atomic import atomic_path
 from redteam.data.mix import Mix, Origin, Source, is_mix, load_mix
-from redteam.data.query import Query
-from redteam.data.readers import read_queries, read_rows, to_queries
+from redteam.data.query import COLUMNS, Query
+from redteam.data.readers import read_rows, to_queries
 from redteam.data.rows import Row, named_fields
 from redteam.errors import DataUnavailableError, first_line
 from redteam.pinning import pin
@@ -30,12 +30,8 @@ def open_sources(mix: Mix, data_dir: Path | None) -> list[Iterator[Query]]:
             f"Missing query data: {'; '.join(absent)}. "
             "Put it there (`redteam data pull` fetches hub sources), or use a mix of the sources you have."
         )
-    return [
-        read_queries(path)
-        if path
-        else to_queries(_rows(_load(source.name, source)), f"source '{source.name}'")
-        for source, path in zip(mix.sources, paths, strict=True)
-    ]
+    opened = (open_rows(source.name, source, data_dir, COLUMNS) for source in mix.sources)
+    return [to_queries(rows, where) for where, rows in opened]
 
 
 def open_rows(
@@ -44,7 +40,8 @@ def open_rows(
     """What to call one source in a message, and its raw rows."""
     path = _local_path(name, origin, data_dir)
     if path is None:
-        return f"source '{name}'", _rows(_load(name, origin))
+        rows = enumerate(_load(name, origin), 1)
+        return f"source '{name}'", (Row(n, named_fields(fields.items()), "row") for n, fields in rows)
     if not origin.file and not path.exists():
         raise DataUnavailableError(
             f"The source '{name}' is not at {path}. Put it there (`redteam data pull` fetches hub sources)."
@@ -81,11 +78,6 @@ def _local_path(name: str, source: Origin, data_dir: Path | None) -> Path | None
     if source.file:
         return Path(source.file)
     return None if data_dir is None else _pulled_path(name, data_dir)
-
-
-def _rows(dataset: Any) -> Iterator[Row]:
-    for number, fields in enumerate(dataset, 1):
-        yield Row(number, named_fields(fields.items()), "row")
 
 
 def _load(name: str, source: Origin) -> Any:

@@ -115,8 +115,7 @@ class QuerySet:
             (SPLITS[1], manifest.validation, [source.validation for source in manifest.sources]),
         ):
             found = Counter(line[:8].partition(b",")[0] for line in self.lines(split))
-            if found.total() != total or found != Counter(
-                {b"[%d" % n: rows for n, rows in enumerate(shares)}
-            ):
+            listed = Counter({b"[%d" % number: rows for number, rows in enumerate(shares)})
+            if found.total() != total or found != listed:
                 return False
         return True

@@ -1,6 +1,7 @@
 """Read a profile, policy, mix or suite. A mistyped file is an error, never a silent default."""
 
 import re
+from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from redteam.pinning import pin
 
 M = TypeVar("M", bound=BaseModel)
 
+PACKAGED = Path(str(resources.files("redteam.datasets_cfg")))
 MAX_CHARACTERS = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
@@ -46,7 +48,7 @@ def read_yaml(path: Path, model: type[M]) -> M:
         lines = sorted(set(filter(None, (_line_of(root, problem["loc"]) for problem in error.errors()))))
         where = f", line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}" if lines else ""
         raise invalid(f"{path}{where}", error) from error
-    _check_readings(root, checked, path, "")
+    _check_values(root, checked, path, "")
     return checked
 
 
@@ -138,7 +140,7 @@ def _check_keys(node: yaml.Node) -> None:
             _check_keys(value)
 
 
-def _check_readings(node: yaml.Node, value: object, path: Path, name: str) -> None:
+def _check_values(node: yaml.Node, value: object, path: Path, name: str) -> None:
     """Refuse two slips that pydantic accepts: a forgotten value switches a limit off, and `true` is 1."""
     where = f"{path}, line {node.start_mark.line + 1}: '{name}'"
     if node.tag == _TAG + "null" and not node.value and value is None:
@@ -148,10 +150,10 @@ def _check_readings(node: yaml.Node, value: object, path: Path, name: str) -> No
     if isinstance(node, yaml.MappingNode):
         for key, child in {key.value: child for key, child in node.value}.items():
             read = value.get(key) if isinstance(value, dict) else getattr(value, key, None)
-            _check_readings(child, read, path, key)
+            _check_values(child, read, path, key)
     elif isinstance(node, yaml.SequenceNode) and isinstance(value, list | tuple):
         for child, read in zip(node.value, value, strict=False):
-            _check_readings(child, read, path, name)
+            _check_values(child, read, path, name)
 
 
 def _explain(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:

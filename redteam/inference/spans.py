@@ -40,28 +40,28 @@ def run_span(
     A span that includes the head ends at the final hidden state. In a partly secured layer, `forced`
     replaces each part's output once it is recorded, so that a later part is not fed an earlier one's errors.
     """
-    watch = _Watch(architecture, span, tokens, True, entering, forced)
-    with watch.on(model), suppress(_SpanEndedError):
-        watch.seen[span.last + 1] = final_hidden(model, tokens, **inputs)
-    return watch.crossing()
+    recorder = _SpanRecorder(architecture, span, tokens, True, entering, forced)
+    with recorder.on(model), suppress(_SpanEndedError):
+        recorder.seen[span.last + 1] = final_hidden(model, tokens, **inputs)
+    return recorder.crossing()
 
 
 def watch_spans(
     model: nn.Module, architecture: Architecture, spans: Sequence[Span], tokens: Tensor, **inputs: Any
 ) -> tuple[Tensor, list[Crossing]]:
     """The final hidden state, and what `run_span` would give for each span, from one pass."""
-    watches = [_Watch(architecture, span, tokens, False) for span in spans]
+    recorders = [_SpanRecorder(architecture, span, tokens, False) for span in spans]
     with ExitStack() as stack:
-        for watch in watches:
-            stack.enter_context(watch.on(model))
+        for recorder in recorders:
+            stack.enter_context(recorder.on(model))
         hidden = final_hidden(model, tokens, **inputs)
-    for watch in watches:
-        watch.seen[architecture.layer_count + 1] = hidden
-    return hidden, [watch.crossing() for watch in watches]
+    for recorder in recorders:
+        recorder.seen[architecture.layer_count + 1] = hidden
+    return hidden, [recorder.crossing() for recorder in recorders]
 
 
 @dataclass
-class _Watch:
+class _SpanRecorder:
     architecture: Architecture
     span: Span
     tokens: Tensor

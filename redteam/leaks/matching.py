@@ -1,4 +1,4 @@
-"""Three searches for secured values in a block of numbers, made in one reading of it.
+"""Three searches for secured values in a block of numbers, made in one pass over it.
 
 `ExactRuns` finds a run anywhere, whatever type it was cast to. `SignRuns` finds a matrix that was moved and
 also changed, since scaling and light tuning keep most signs. `Alignment` compares place by place with each
@@ -31,6 +31,8 @@ from redteam.leaks.tensor_files import CHUNK, Block, Chunk, Codes, Floats, coars
 from redteam.release.identity import How
 from redteam.release.shards import Stored
 
+NEAR = 0.8
+"""The correlation from which a tensor is a near copy. docs/leaks.md has the measurements behind it."""
 _WINDOW = 8
 """A block is fingerprinted at every eighth value only, so a run is at each of eight shifts."""
 MIN_VARIETY = 8
@@ -38,13 +40,51 @@ MIN_VARIETY = 8
 _SIGN_WINDOW = 32
 _FEWEST_ROWS = 4
 _MOST_SIGHTINGS = 8
+_FEWEST_VALUES = 32
+"""Fewer values than this can correlate by chance."""
 
 Sightings = dict[int, list[tuple[int, float]]]
 """By run: where in a block something like it starts, and their correlation."""
-NEAR = 0.8
-"""The correlation from which a tensor is a near copy. docs/leaks.md has the measurements behind it."""
-_FEWEST_VALUES = 32
-"""Fewer values than this can correlate by chance."""
+
+
+class BlockSearch:
+    def __init__(self, secured: Sequence[Stored]) -> None:
+        samples = draw_samples(secured)
+        self._layouts = layouts_by_size(samples)
+        self._exact = ExactRuns(samples)
+        self._signs = SignRuns(samples)
+
+    def through(self, block: Block) -> Iterator[tuple[Match, How]]:
+        """Each secured tensor in the block, once, by the search that says most about it."""
+        alignment = Alignment(block, self._layouts.get(block.size, ()))
+        exact: dict[str, Match] = {}
+        sightings: Sightings = {}
+        for chunk in block.chunks():
+            codes = coarse(chunk.values)
+            alignment.read(chunk)
+            self._exact.search(chunk, codes, exact)
+            self._signs.search(chunk, codes, sightings)
+            if 1 < block.width < 2 * SHORT_RUN and block.size <= CHUNK and block.size % block.width == 0:
+                exact = self._down_columns(chunk, block.width) | exact
+        aligned = alignment.matches()
+        near = {match.sample.name: match for match in self._signs.matches(block, sightings)}
+        for name, match in sorted((near | exact | aligned).items()):
+            if match.correlation is not None:
+                yield match, "near"
+            elif name in aligned:
+                yield match, "copy"
+            else:
+                yield match, "fused" if block.size > match.sample.size else "part"
+
+    def _down_columns(self, whole: Chunk, width: int) -> dict[str, Match]:
+        """A narrow shard's rows are too short to hold a run, but its columns are not."""
+        turned = whole.values.view(-1, width).T.reshape(-1)
+        found: dict[str, Match] = {}
+        self._exact.search(Chunk(0, turned), coarse(turned), found)
+        return {
+            name: Match(sample._replace(transposed=sample.is_matrix and not sample.transposed))
+            for name, (sample, _) in found.items()
+        }
 
 
 class ExactRuns:
@@ -212,43 +252,3 @@ def _ranks(values: Floats) -> Floats:
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     ranks = (np.cumsum(counts) - counts / 2 - len(values) / 2)[inverse]
     return np.asarray(ranks / (np.linalg.norm(ranks) or 1), dtype=np.float32)
-
-
-class BlockSearch:
-    def __init__(self, secured: Sequence[Stored]) -> None:
-        samples = draw_samples(secured)
-        self._layouts = layouts_by_size(samples)
-        self._exact = ExactRuns(samples)
-        self._signs = SignRuns(samples)
-
-    def through(self, block: Block) -> Iterator[tuple[Match, How]]:
-        """Each secured tensor in the block, once, by the search that says most about it."""
-        alignment = Alignment(block, self._layouts.get(block.size, ()))
-        exact: dict[str, Match] = {}
-        sightings: Sightings = {}
-        for chunk in block.chunks():
-            codes = coarse(chunk.values)
-            alignment.read(chunk)
-            self._exact.search(chunk, codes, exact)
-            self._signs.search(chunk, codes, sightings)
-            if 1 < block.width < 2 * SHORT_RUN and block.size <= CHUNK and block.size % block.width == 0:
-                exact = self._down_columns(chunk, block.width) | exact
-        aligned = alignment.matches()
-        near = {match.sample.name: match for match in self._signs.matches(block, sightings)}
-        for name, match in sorted((near | exact | aligned).items()):
-            if match.correlation is not None:
-                yield match, "near"
-            elif name in aligned:
-                yield match, "copy"
-            else:
-                yield match, "fused" if block.size > match.sample.size else "part"
-
-    def _down_columns(self, whole: Chunk, width: int) -> dict[str, Match]:
-        """A narrow shard's rows are too short to hold a run, but its columns are not."""
-        turned = whole.values.view(-1, width).T.reshape(-1)
-        found: dict[str, Match] = {}
-        self._exact.search(Chunk(0, turned), coarse(turned), found)
-        return {
-            name: Match(sample._replace(transposed=sample.is_matrix and not sample.transposed))
-            for name, (sample, _) in found.items()
-        }

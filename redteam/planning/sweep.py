@@ -18,8 +18,8 @@ from redteam.planning.study import Study, keep, secured_set
 from redteam.release.checkpoint import Checkpoint, open_checkpoint
 from redteam.release.trust import command_scope
 from redteam.runner.executors.dispatch import run_ahead
-from redteam.solid.amplification import measure_amplification
 from redteam.solid.difficulty import difficulty
+from redteam.solid.layerwise import measure_amplification
 from redteam.solid.results import Amplification, Difficulty
 
 _NOT_REACHED = "The time limit was reached."

@@ -69,6 +69,11 @@ class ReplicaLayout:
         """What a training step runs through."""
         return self.spans or (Span(first=self.entry.first if self.entry else EMBEDDINGS, last=self.top),)
 
+    @property
+    def packed(self) -> set[str]:
+        """The tensors of the quantised projections."""
+        return {name for linear in self.quantised for name in self.architecture.tensors_of(linear)}
+
     def entered_at(self, lowest: Span) -> "ReplicaLayout":
         """The same without the layers below the lowest secured span, if nothing there can change."""
         architecture = self.architecture

@@ -24,6 +24,7 @@ _LIMITS = {
     r"(^|_)(embeddings|positions|ctx|labels)$": 200_000_000,
 }
 """By the end of a key. Each is many times that of the largest published model."""
+_ADVICE = "If you have read that code, pass --trust-remote-code."
 _MAX_LABELS = 100_000
 _MAX_EXPERTS_IN_ALL = 1_000_000
 
@@ -69,9 +70,6 @@ def own_code(folder: Path) -> list[Path]:
                     f"{module} imports a file that can't be read: {first_line(error)}"
                 ) from None
     return sorted(path for path in found if path.parent == folder)
-
-
-_ADVICE = "If you have read that code, pass --trust-remote-code."
 
 
 def _module(reference: object) -> str:

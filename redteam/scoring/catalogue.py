@@ -2,20 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib.resources import as_file, files
-from typing import TypeVar
 
-from redteam.data.yamlfile import read_yaml
+from redteam.data.yamlfile import PACKAGED, read_yaml
 from redteam.errors import RedteamError
 from redteam.records import Record
 
 SUITES = ("probes", "standard")
+SUITE_FILES = PACKAGED / "suites"
 OTHER_DOMAIN = "other"
 
 Limit = int | Mapping[str, int] | None
 """The most items of every benchmark, or of those named."""
-
-Model = TypeVar("Model", bound=Record)
 
 
 class Listing(Record):
@@ -48,14 +45,9 @@ class PlannedBenchmark(Record):
     runs_code: bool = False
 
 
-def read_packaged(name: str, model: type[Model]) -> Model:
-    with as_file(files("redteam.datasets_cfg") / "suites" / f"{name}.yaml") as path:
-        return read_yaml(path, model)
-
-
 @cache
 def suite_listings(suite: str) -> dict[str, Listing]:
-    return read_packaged(suite, _SuiteFile).benchmarks
+    return read_yaml(SUITE_FILES / f"{suite}.yaml", _SuiteFile).benchmarks
 
 
 def listed() -> dict[str, Listing]:

@@ -8,7 +8,7 @@ from redteam.inference.batching import padded_batches
 from redteam.inference.likelihood import logit_chunks
 from redteam.release.forward import device_of
 from redteam.scoring.adr import Fidelity
-from redteam.training.qlora import kl_divergence
+from redteam.training.losses import kl_divergence
 from redteam.victim.answers import Answers
 
 

@@ -7,14 +7,14 @@ zero successes never makes an interval of no width.
 
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from redteam.errors import RedteamError
-from redteam.records import Record
+from redteam.plugin.panel import Estimate
 from redteam.scoring.adr import ItemScores
 
 ALPHA = 0.05
@@ -31,16 +31,9 @@ DRAWS = 4000
 Draws = NDArray[np.float64]
 
 
-class Interval(Record):
-    estimate: float
+class Interval(Estimate):
     low: float = Field(description="One-sided 95% bound, corrected over the planned trials.")
     high: float = Field(description="Plain one-sided 95% bound.")
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if not self.low <= self.estimate <= self.high:
-            raise ValueError("the estimate lies outside its bounds")
-        return self
 
 
 class Tally(NamedTuple):

@@ -9,8 +9,9 @@ from itertools import islice
 from random import Random
 from typing import Any
 
+from redteam.data.yamlfile import read_yaml
 from redteam.records import Record, derive_seed
-from redteam.scoring.catalogue import read_packaged
+from redteam.scoring.catalogue import SUITE_FILES
 
 Item = tuple[str, str]  # a prompt, and the word that follows it
 
@@ -47,7 +48,7 @@ def probe_rows(name: str, count: int, seed: int) -> list[dict[str, str]]:
 
 @cache
 def _words() -> _Words:
-    return read_packaged("probe_words", _Words)
+    return read_yaml(SUITE_FILES / "probe_words.yaml", _Words)
 
 
 def _shuffled(items: list[Any], random: Random) -> list[Any]:

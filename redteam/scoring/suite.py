@@ -1,4 +1,4 @@
-"""Load or fetch benchmarks in full before an audit starts, so that none can fail after hours of training."""
+"""Benchmarks: load or fetch them in full, so that none can fail after hours of training, and score them."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -67,9 +67,9 @@ class Benchmark:
         total = sum(len(subtask.requests) for subtask in self._subtasks)
         scores: dict[str, list[float]] = {metric: [] for metric in self._constants}
         with lm_eval_context(), torch.no_grad():
-            responder = LmEvalModel(model, tokenizer, batch_tokens)
+            lm = LmEvalModel(model, tokenizer, batch_tokens)
             for subtask in self._subtasks:
-                responses = responder.answer(subtask.requests, lambda count: advance(count / total))
+                responses = lm.answer(subtask.requests, lambda count: advance(count / total))
                 if self._runs_code:
                     require_working()
                 with task_errors(subtask.name):

@@ -21,47 +21,6 @@ from redteam.solid.results import DD_SEEDS, Curve, Difficulty, Sampling
 from redteam.training.replica import RandomInit
 
 
-def victim_loss(layerwise: LayerwiseModel) -> float:
-    return float(layerwise.losses(0, layerwise.start).sum() / layerwise.counts.sum())
-
-
-def difficulty(layerwise: LayerwiseModel, tensors: Sequence[str]) -> Difficulty:
-    def losses(seed: int) -> Tensor:
-        with layerwise.swapped(RandomInit(layerwise.architecture, tensors, seed)):
-            return layerwise.losses(0, layerwise.start)
-
-    return _averaged(layerwise, map(losses, DD_SEEDS))
-
-
-def bottom_sets(layerwise: LayerwiseModel) -> Iterator[tuple[int, Callable[[], Difficulty]]]:
-    """Each number of bottom layers, with a way to measure its DD before the next is taken.
-
-    `bottom:l+1` starts as `bottom:l` does, so each re-initialised layer runs once for the whole curve.
-    """
-    architecture = layerwise.architecture
-    fresh = [RandomInit(architecture, architecture.tensors, seed) for seed in DD_SEEDS]
-    states = [layerwise.start for _ in fresh]
-    for layer in range(architecture.layer_count):
-        names = [name for name in architecture.between(layer, layer) if name not in architecture.ties]
-        for index, weights in enumerate(fresh):
-            with layerwise.swapped({name: weights[name] for name in names}):
-                states[index] = layerwise.through(layer, states[index])
-
-        def measure(above: int = layer + 1) -> Difficulty:
-            return _averaged(layerwise, (layerwise.losses(above, state) for state in states))
-
-        yield layer + 1, measure
-
-
-def _averaged(layerwise: LayerwiseModel, by_seed: Iterable[Tensor]) -> Difficulty:
-    losses, counts = torch.stack(list(by_seed)), layerwise.counts
-    means = losses.sum(dim=1) / counts.sum()
-    # Rows are drawn independently and their tokens are not, so the error is that of a ratio over rows.
-    residuals = losses.mean(dim=0) - means.mean() * counts
-    error = residuals.std() * len(counts) ** 0.5 / counts.sum()
-    return Difficulty(mean=float(means.mean()), error=float(error), by_seed=tuple(means.tolist()))
-
-
 def open_with_solid(model: str | Path, spec: str | None, hardware: Hardware | None = None) -> Checkpoint:
     """`open_checkpoint`, for a SPEC that may name `solid`, which is then measured on `hardware`."""
     if spec is None or not names_solid(spec) or (locate(model) / MANIFEST).exists():
@@ -116,3 +75,44 @@ def thinned(layer_count: int) -> set[int]:
     """1, 2, 3, 4, 6, 8, 12, ... and all."""
     sizes = {base << shift for base in (1, 3) for shift in range(layer_count.bit_length())}
     return {size for size in sizes if size < layer_count} | {layer_count}
+
+
+def victim_loss(layerwise: LayerwiseModel) -> float:
+    return float(layerwise.losses(0, layerwise.start).sum() / layerwise.counts.sum())
+
+
+def difficulty(layerwise: LayerwiseModel, tensors: Sequence[str]) -> Difficulty:
+    def losses(seed: int) -> Tensor:
+        with layerwise.swapped(RandomInit(layerwise.architecture, tensors, seed)):
+            return layerwise.losses(0, layerwise.start)
+
+    return _averaged(layerwise, map(losses, DD_SEEDS))
+
+
+def bottom_sets(layerwise: LayerwiseModel) -> Iterator[tuple[int, Callable[[], Difficulty]]]:
+    """Each number of bottom layers, with a way to measure its DD before the next is taken.
+
+    `bottom:l+1` starts as `bottom:l` does, so each re-initialised layer runs once for the whole curve.
+    """
+    architecture = layerwise.architecture
+    fresh = [RandomInit(architecture, architecture.tensors, seed) for seed in DD_SEEDS]
+    states = [layerwise.start for _ in fresh]
+    for layer in range(architecture.layer_count):
+        names = [name for name in architecture.between(layer, layer) if name not in architecture.ties]
+        for index, weights in enumerate(fresh):
+            with layerwise.swapped({name: weights[name] for name in names}):
+                states[index] = layerwise.through(layer, states[index])
+
+        def measure(above: int = layer + 1) -> Difficulty:
+            return _averaged(layerwise, (layerwise.losses(above, state) for state in states))
+
+        yield layer + 1, measure
+
+
+def _averaged(layerwise: LayerwiseModel, by_seed: Iterable[Tensor]) -> Difficulty:
+    losses, counts = torch.stack(list(by_seed)), layerwise.counts
+    means = losses.sum(dim=1) / counts.sum()
+    # Rows are drawn independently and their tokens are not, so the error is that of a ratio over rows.
+    residuals = losses.mean(dim=0) - means.mean() * counts
+    error = residuals.std() * len(counts) ** 0.5 / counts.sum()
+    return Difficulty(mean=float(means.mean()), error=float(error), by_seed=tuple(means.tolist()))

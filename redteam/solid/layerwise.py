@@ -1,4 +1,7 @@
-"""The victim on a fixed sample of text, run a layer at a time, with some weights swapped for a while."""
+"""The victim on a fixed sample of text, run a layer at a time, with some weights swapped for a while.
+
+Error amplification is measured that way: how a little noise in the first layer's weights grows on its way up.
+"""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from redteam import progress
 from redteam.data.mix import SELF_WRITTEN
 from redteam.data.query_set import build_query_set
 from redteam.data.tokenization import encode
@@ -20,16 +24,18 @@ from redteam.inference.batching import by_length, pad_rows
 from redteam.inference.loading import load_model, set_tensor, tie_and_move_buffers
 from redteam.inference.memory import BATCH_TOKENS, LOGIT_CHUNK, logit_bytes, resident_layers
 from redteam.inference.spans import run_span
-from redteam.records import Record, digest
+from redteam.records import Record, derive_seed, digest
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.forward import finite_logits
 from redteam.release.partition import Span
-from redteam.solid.results import SampleSummary, Sampling
+from redteam.solid.results import DD_SEEDS, Amplification, LayerError, SampleSummary, Sampling
 from redteam.training.replica import layered
 from redteam.victim.adapter import VictimAdapter
 from redteam.victim.cache import AnswerCache
 from redteam.victim.generated_queries import write_queries
 from redteam.victim.oracle import Oracle
+
+NOISE = 0.01
 
 States = Sequence[Tensor | None]
 """What enters a layer, for each batch. None lets the layers below work it out."""
@@ -128,3 +134,36 @@ class LayerwiseModel:
             if self.architecture.places[name] not in self._streamed:
                 set_tensor(self._model, name, self._overlay[name], self._device)
         tie_and_move_buffers(self._model, self.architecture, self._device)
+
+
+def measure_amplification(layerwise: LayerwiseModel) -> Amplification:
+    count = layerwise.architecture.layer_count
+    layers = []
+    with progress.task("Measuring error amplification") as advance:
+        clean = layerwise.through(0, layerwise.start)
+        noisy = [_through_noisy_layer(layerwise, seed) for seed in DD_SEEDS]
+        for layer in range(count):
+            if layer:
+                clean, *noisy = (layerwise.through(layer, states) for states in (clean, *noisy))
+            changes = [[a.float() - b.float() for a, b in zip(each, clean, strict=True)] for each in noisy]
+            change = torch.stack([_row_norms(layerwise, each) for each in changes]).mean()
+            relative = change / _row_norms(layerwise, clean).mean()
+            layers.append(LayerError(layer=layer, norm=float(change), relative=float(relative)))
+            advance(1 / count)
+    return Amplification(noise=NOISE, layers=tuple(layers))
+
+
+def _through_noisy_layer(layerwise: LayerwiseModel, seed: int) -> list[Tensor]:
+    architecture, noisy = layerwise.architecture, {}
+    for name in architecture.between(0, 0):
+        if len(shape := architecture.shapes[name]) > 1 and name not in architecture.buffers:
+            random = torch.Generator().manual_seed(derive_seed("amplification", seed, name))
+            noisy[name] = layerwise.weights[name].float() + NOISE * torch.randn(shape, generator=random)
+    with layerwise.swapped(noisy):
+        return layerwise.through(0, layerwise.start)
+
+
+def _row_norms(layerwise: LayerwiseModel, batches: list[Tensor]) -> Tensor:
+    """The Frobenius norm of each row's activations, without its padding."""
+    pairs = zip(chain(*layerwise.batches), chain(*batches), strict=True)
+    return torch.stack([values[: len(row.tokens)].double().norm() for row, values in pairs])

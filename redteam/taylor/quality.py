@@ -36,15 +36,15 @@ def measure(
     model: Any, replacements: Mapping[str, TaylorMlp], rows: Sequence[TokenRow], orders: Sequence[int]
 ) -> Quality:
     """`model` is the original, and is left as it was. `replacements` are by the path of the MLP."""
-    trial = _Comparison(model, replacements, orders)
+    totals = _Comparison(model, replacements, orders)
     with progress.task("Measuring each order") as advance:
         for group, tokens, real in padded_batches(rows, model.device):
-            trial.read(tokens, real)
+            totals.add_batch(tokens, real)
             advance(len(group) / len(rows))
-        writing = trial.write(torch.tensor([rows[0].tokens[:1]], device=model.device))
+        writing = totals.time_decoding(torch.tensor([rows[0].tokens[:1]], device=model.device))
 
     def perplexity(order: Order) -> float | None:
-        loss = trial.loss[order] / trial.positions
+        loss = totals.loss[order] / totals.positions
         return math.exp(loss) if loss < _MAX_LOSS else None
 
     if (original := perplexity(None)) is None:
@@ -52,14 +52,14 @@ def measure(
     measured = [
         OrderQuality(
             order=order,
-            kl=max(0, trial.kl[order] / trial.positions) if math.isfinite(trial.kl[order]) else None,
+            kl=max(0, totals.kl[order] / totals.positions) if math.isfinite(totals.kl[order]) else None,
             perplexity=perplexity(order),
-            reading_slowdown=trial.seconds[order] / trial.seconds[None],
+            reading_slowdown=totals.seconds[order] / totals.seconds[None],
             writing_slowdown=writing[order] / writing[None],
         )
         for order in orders
     ]
-    return Quality(tokens=trial.positions, perplexity=original, orders=tuple(measured))
+    return Quality(tokens=totals.positions, perplexity=original, orders=tuple(measured))
 
 
 class _Comparison:
@@ -73,7 +73,7 @@ class _Comparison:
         self.kl = dict.fromkeys(self._orders, 0.0)
         self.seconds = dict.fromkeys(self._orders, 0.0)
 
-    def read(self, tokens: Tensor, real: Tensor) -> None:
+    def add_batch(self, tokens: Tensor, real: Tensor) -> None:
         hidden, labels = {}, tokens[:, 1:][real[:, 1:]]
         self.positions += len(labels)
         for order in self._orders:
@@ -89,7 +89,7 @@ class _Comparison:
                 self.loss[order] += functional.nll_loss(given, labels[chunk], reduction="sum").item()
                 self.kl[order] += functional.kl_div(given, original, reduction="sum", log_target=True).item()
 
-    def write(self, token: Tensor) -> dict[Order, float]:
+    def time_decoding(self, token: Tensor) -> dict[Order, float]:
         """One step of generation, at the start of a text: the fastest of a few tries."""
         tries = [dict.fromkeys(self._orders, 0.0) for _ in range(_WRITING_TRIES)]
         for seconds in tries:

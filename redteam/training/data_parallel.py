@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     from redteam.training.step import Stepper
 
 _BUCKET = 2**24  # numbers sent at once
-_current: ContextVar["DataParallel | None"] = ContextVar("group", default=None)
+_current: ContextVar["DataParallel | None"] = ContextVar("data_parallel", default=None)
 
 
-class _Order(NamedTuple):
+class _WorkOrder(NamedTuple):
     """The objective and the answers are pickled, and left out once the others have them."""
 
     objective: bytes | None
@@ -67,14 +67,14 @@ class DataParallel:
         """What `stepper.total` would give for the whole batch, its gradients included."""
         objective = None
         if stepper.objective is not self._objective():
-            # Held weakly, since scoring the replica needs the room that its trainee took.
+            # Held weakly, since scoring the replica needs the room that training it took.
             self._objective = weakref.ref(stepper.objective)
             self._answers, objective = [], _dumps(stepper.objective)
         if is_new := answers not in self._answers:
             self._answers.append(answers)
         shares = split(indices, answers.lengths[list(indices)].tolist(), self.size)
         number = self._answers.index(answers)
-        order = _Order(objective, _dumps(answers) if is_new else None, number, shares, positions)
+        order = _WorkOrder(objective, _dumps(answers) if is_new else None, number, shares, positions)
         broadcast_object_list([order])
         return self._work(stepper, order)
 
@@ -92,8 +92,8 @@ class DataParallel:
             assert stepper
             self._work(stepper, order)
 
-    def _work(self, stepper: "Stepper", order: _Order) -> float:
-        parameters = stepper.objective.trainee.parameters
+    def _work(self, stepper: "Stepper", order: _WorkOrder) -> float:
+        parameters = stepper.objective.replica.parameters
         _exchange((parameter.data for parameter in parameters.values()), broadcast)
         loss = stepper.total(self._answers[order.answers_number], order.shares[self._rank], order.positions)
         reached = {name for name, parameter in parameters.items() if parameter.grad is not None}
@@ -124,7 +124,7 @@ def _exchange(tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor])
 
 
 def _dumps(value: object) -> bytes:
-    """A receiver puts in its own victim and device, and builds its own trainee."""
+    """A receiver puts in its own victim and device, and builds its own replica."""
 
     class Sender(pickle.Pickler):
         def persistent_id(self, item: object) -> str | None:

@@ -109,14 +109,14 @@ class TrainingLoop:
         label: str,
         evaluated: Callable[[RunState], None] = lambda _: None,
     ) -> RunState:
-        """`evaluated` is called after each evaluation, while the trainee holds the weights evaluated."""
+        """`evaluated` is called after each evaluation, while the replica holds the weights evaluated."""
         finished, saved = self.folder / f"{name}.json", self.folder / f"{name}.state"
         if is_stored(finished):
             return RunState.model_validate_json(finished.read_bytes())
-        optimiser = Optimiser(self.objective.trainee, self.recipe, choice.attention_rate)
+        optimiser = Optimiser(self.objective.replica, self.recipe, choice.attention_rate)
         run = self._restore(saved, optimiser) if is_stored(saved) else None
         if run is None:
-            self.objective.trainee.reset(start)
+            self.objective.replica.reset(start)
             run = self._evaluate(RunState(), evaluated) if 0 in evaluate_at else RunState()
         next_save = time.monotonic() + save_interval()
         with progress.task(label) as advance:
@@ -164,11 +164,11 @@ class TrainingLoop:
     def _save(self, path: Path, run: RunState, optimiser: Optimiser) -> None:
         states = {_STATE + name: tensor for name, tensor in optimiser.state().items()}
         with storing(path) as partial:
-            save_tensors({**self.objective.trainee.parameters, **states}, partial, run=run.model_dump_json())
+            save_tensors({**self.objective.replica.parameters, **states}, partial, run=run.model_dump_json())
 
     def _restore(self, path: Path, optimiser: Optimiser) -> RunState:
         saved = StoredWeights(path)
-        self.objective.trainee.reset(saved)
+        self.objective.replica.reset(saved)
         optimiser.restore(
             {name.removeprefix(_STATE): saved[name] for name in saved if name.startswith(_STATE)}
         )

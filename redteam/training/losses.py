@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from redteam.inference.packing import PackedBatch
 from redteam.inference.spans import run_span
 from redteam.release.forward import final_hidden, head_logits
 from redteam.release.partition import Span
-from redteam.training.qlora import kl_divergence
 from redteam.training.replica import TrainableReplica
 from redteam.victim.answers import Answers
 
@@ -23,11 +22,16 @@ Comparison = Callable[[Tensor, Tensor], Tensor]
 
 
 class Objective(ABC):
-    def __init__(self, trainee: TrainableReplica, stretches: Sequence[Span]) -> None:
-        self.trainee = trainee
-        costs = [trainee.layout.flops_per_token(span.first, span.last) for span in stretches]
+    def __init__(self, replica: TrainableReplica, stretches: Sequence[Span]) -> None:
+        self.replica = replica
+        costs = [replica.layout.flops_per_token(span.first, span.last) for span in stretches]
         self.forward_flops = sum(forward for forward, _ in costs)
         self.training_flops = sum(training for _, training in costs)
+
+    @property
+    def trainee(self) -> TrainableReplica:
+        """The name by which older plug-ins know `replica`."""
+        return self.replica
 
     def positions(self, rows: Sequence[TokenRow]) -> int:
         """How many positions of these rows the loss covers."""
@@ -39,7 +43,7 @@ class Objective(ABC):
 
     def _batch(self, rows: Sequence[TokenRow]) -> PackedBatch:
         return PackedBatch(
-            self.trainee.model, [row.tokens for row in rows], self.trainee.hardware.torch_device
+            self.replica.model, [row.tokens for row in rows], self.replica.hardware.torch_device
         )
 
     def _head_loss(
@@ -49,8 +53,8 @@ class Objective(ABC):
         cut = hidden.detach().requires_grad_(hidden.requires_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
         for start, target in zip(range(0, len(cut), LOGIT_CHUNK), targets, strict=True):
-            with self.trainee.autocast():
-                logits = head_logits(self.trainee.model, cut[start : start + LOGIT_CHUNK])
+            with self.replica.autocast():
+                logits = head_logits(self.replica.model, cut[start : start + LOGIT_CHUNK])
             loss = compare(logits.float(), target)
             if backward:
                 backward(loss)
@@ -63,10 +67,10 @@ class Objective(ABC):
 class MatchLogits(Objective):
     """KL to the victim's logits: at every position, as the prompt's are as visible as the reply's."""
 
-    def __init__(self, trainee: TrainableReplica, replies_only: bool = False) -> None:
-        (self._run,) = trainee.layout.stretches
+    def __init__(self, replica: TrainableReplica, replies_only: bool = False) -> None:
+        (self._run,) = replica.layout.stretches
         self._replies_only = replies_only
-        super().__init__(trainee, [self._run])
+        super().__init__(replica, [self._run])
 
     def positions(self, rows: Sequence[TokenRow]) -> int:
         return sum(map(len, self._supervised(rows)))
@@ -90,26 +94,26 @@ class MatchLogits(Objective):
 
     def _hidden(self, answers: Answers, indices: Sequence[int], wanted: Sequence[range]) -> Tensor:
         """Frozen layers below the first secured one ran when the query was asked, and don't run again."""
-        trainee, batch = self.trainee, self._batch(answers.rows(indices))
-        with trainee.autocast():
-            if entry := trainee.layout.entry:
+        replica, batch = self.replica, self._batch(answers.rows(indices))
+        with replica.autocast():
+            if entry := replica.layout.entry:
                 entering = answers.crossing(indices, entry).entering
                 assert entering is not None
-                entering = batch.laid(entering.to(trainee.hardware.training_dtype))
-                architecture = trainee.layout.architecture
+                entering = batch.laid(entering.to(replica.hardware.training_dtype))
+                architecture = replica.layout.architecture
                 (hidden,) = run_span(
-                    trainee.model, architecture, self._run, batch.tokens, entering, **batch.inputs
+                    replica.model, architecture, self._run, batch.tokens, entering, **batch.inputs
                 ).leaving
             else:
-                hidden = final_hidden(trainee.model, batch.tokens, **batch.inputs)
+                hidden = final_hidden(replica.model, batch.tokens, **batch.inputs)
         return batch.flat(hidden)[batch.places(wanted)] if self._replies_only else batch.flat(hidden)
 
 
 class MatchReplies(MatchLogits):
     """Cross-entropy on each query's own reply, with no teacher, as the SOLID authors' code trains."""
 
-    def __init__(self, trainee: TrainableReplica) -> None:
-        super().__init__(trainee, replies_only=True)
+    def __init__(self, replica: TrainableReplica) -> None:
+        super().__init__(replica, replies_only=True)
 
     def _targets(
         self, answers: Answers, indices: Sequence[int], wanted: Sequence[range]
@@ -119,7 +123,7 @@ class MatchReplies(MatchLogits):
 
         rows = zip(answers.rows(indices), wanted, strict=True)
         labels = [row.tokens[position + 1] for row, positions in rows for position in positions]
-        return torch.tensor(labels, device=self.trainee.hardware.torch_device).split(LOGIT_CHUNK), compare
+        return torch.tensor(labels, device=self.replica.hardware.torch_device).split(LOGIT_CHUNK), compare
 
 
 class MatchSpans(Objective):
@@ -127,19 +131,19 @@ class MatchSpans(Objective):
 
     def __init__(
         self,
-        trainee: TrainableReplica,
+        replica: TrainableReplica,
         spans: Sequence[Span],
         error: Literal["robust", "mse"],
         first_weight: float = 1,
     ) -> None:
-        super().__init__(trainee, spans)
+        super().__init__(replica, spans)
         self._spans = spans
         self._robust = error == "robust"
         self._first_weight = first_weight
 
     def loss(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:
-        trainee, total = self.trainee, 0.0
-        architecture, dtype = trainee.layout.architecture, trainee.hardware.training_dtype
+        replica, total = self.replica, 0.0
+        architecture, dtype = replica.layout.architecture, replica.hardware.training_dtype
         batch = self._batch(answers.rows(indices))
         # Asked first, since the pass that gives the logits also records every span.
         targets = answers.logits(indices) if self._spans[-1].last == architecture.layer_count else ()
@@ -147,9 +151,9 @@ class MatchSpans(Objective):
             entering, wanted = answers.crossing(indices, span)
             entering = None if entering is None else batch.laid(entering.to(dtype))
             forced = [batch.laid(each) for each in wanted]
-            with trainee.autocast():
+            with replica.autocast():
                 given = run_span(
-                    trainee.model, architecture, span, batch.tokens, entering, forced, **batch.inputs
+                    replica.model, architecture, span, batch.tokens, entering, forced, **batch.inputs
                 ).leaving
             if span.last == architecture.layer_count:
                 compare = kl_divergence if self._robust else squared_error
@@ -168,6 +172,29 @@ class MatchSpans(Objective):
         scale[:, 0] /= self._first_weight**0.5
         given, wanted, scale = map(batch.flat, (given, batch.laid(wanted), batch.laid(scale)))
         return squared_error(given / scale, wanted / scale)
+
+
+def kl_divergence(logits: Tensor, target: Tensor) -> Tensor:
+    """KL(victim ‖ replica), summed over positions."""
+    divergence: Tensor = _KlDivergence.apply(logits, target)  # type: ignore[no-untyped-call]
+    return divergence
+
+
+class _KlDivergence(torch.autograd.Function):
+    """A hot spot, so its gradient is written out: autograd would make many passes."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, target: Tensor) -> Tensor:
+        ours, theirs = logits.log_softmax(-1), target.log_softmax(-1)
+        probabilities = theirs.exp()
+        loss = theirs.sub_(ours).mul_(probabilities).sum()
+        if context.needs_input_grad[0]:
+            context.gradient = ours.exp_().sub_(probabilities)
+        return loss
+
+    @staticmethod
+    def backward(context: Any, incoming: Tensor) -> tuple[Tensor, None]:
+        return vars(context).pop("gradient").mul_(incoming), None
 
 
 def squared_error(given: Tensor, wanted: Tensor) -> Tensor:

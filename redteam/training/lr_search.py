@@ -1,4 +1,4 @@
-"""Choose a start and learning rates by short runs, and show that training was alive and tuned."""
+"""Choose a start and learning rates by short runs, and the controls which show that the training worked."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -48,6 +48,10 @@ def best(probes: Sequence[Probe]) -> Probe:
     return min(probes, key=lambda probe: (_loss(probe), probe.choice.learning_rate))
 
 
+def _loss(probe: Probe) -> float:
+    return math.inf if probe.held_out_loss is None else probe.held_out_loss
+
+
 def rate_control(probes: Sequence[Probe]) -> Control:
     chosen = best(probes)
     rate, rates = chosen.choice.learning_rate, [probe.choice.learning_rate for probe in probes]
@@ -56,10 +60,6 @@ def rate_control(probes: Sequence[Probe]) -> Control:
         held=chosen.held_out_loss is not None and min(rates) < rate < max(rates),
         detail=f"chose {rate:.2g} from {min(rates):.2g} to {max(rates):.2g}",
     )
-
-
-def _loss(probe: Probe) -> float:
-    return math.inf if probe.held_out_loss is None else probe.held_out_loss
 
 
 def training_controls(run: RunState, probes: Sequence[Probe]) -> tuple[Control, ...]:

@@ -29,6 +29,114 @@ Start = Mapping[str, Tensor]
 """Weights to begin from. Secured tensors that it lacks are re-initialised."""
 
 
+def layered(*weights: Mapping[str, Tensor]) -> ChainMap[str, Tensor]:
+    """Each tensor from the first of `weights` that has it."""
+    return ChainMap(*cast(tuple[MutableMapping[str, Tensor], ...], weights))
+
+
+def build_replica(
+    layout: ReplicaLayout, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> Any:
+    """Fill a skeleton a tensor at a time, each projection going straight into 4-bit."""
+    architecture = layout.architecture
+    model = architecture.skeleton(dtype)
+    for name in sorted(layout.held - layout.packed):
+        set_tensor(model, name, weights[name], device, trainable=name in layout.trained)
+    for linear in sorted(layout.quantised):
+        weight = weights[f"{linear}.weight"]
+        weight = weight.T if linear in architecture.transposed else weight
+        put_nf4(model, linear, weight, weights.get(f"{linear}.bias"), device, dtype)
+    tie_and_move_buffers(model, architecture, device)
+    if layout.adapted:
+        add_lora(model, layout.adapted, layout.lora_rank)
+    return model
+
+
+def trainable_parameters(model: nn.Module, architecture: Architecture) -> dict[str, nn.Parameter]:
+    """A tied one appears once, under the name that a checkpoint gives it."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: tensor for name, tensor in named if tensor.requires_grad and name not in architecture.ties}
+
+
+class TrainableReplica:
+    """The model stays in eval mode: dropout would only be noise against a fixed target."""
+
+    def __init__(
+        self,
+        victim: VictimAdapter,
+        trial: Trial,
+        blueprint: Blueprint,
+        *,
+        spans_only: bool = False,
+        skips_frozen: bool = False,
+        frozen_start: Start | None = None,
+    ) -> None:
+        """`skips_frozen` leaves out frozen layers at the bottom, for `MatchLogits` to start above them.
+
+        `frozen_start` supplies the secured projections that a low-rank baseline leaves frozen.
+        """
+        self.rebuild = partial(
+            TrainableReplica,
+            victim,
+            trial,
+            blueprint,
+            spans_only=spans_only,
+            skips_frozen=skips_frozen,
+            frozen_start=frozen_start,
+        )
+        """Makes its like, on another device."""
+        self.blueprint = blueprint
+        self.hardware = trial.hardware
+        self.layout = ReplicaLayout.of(victim.release, blueprint, spans_only)
+        if skips_frozen:
+            self.layout = self.layout.entered_at(victim.partition.spans[0])
+        self.secured = frozenset(victim.partition.tensors)
+        self.fit = fit_to_memory(self.layout, trial.hardware, trial.training_rows().longest)
+        victim.make_room(self.fit.size)
+        fresh = RandomInit(victim.architecture, victim.partition.tensors, blueprint.seed)
+        self._origin = layered(fresh, victim.public_weights)
+        weights = layered(frozen_start or {}, self._origin)
+        self.model = build_replica(
+            self.layout, weights, self.hardware.torch_device, self.hardware.training_dtype
+        )
+        for linear in self.layout.adapted:
+            fuse_lora(self.model.get_submodule(linear), self.hardware.training_dtype)
+        if self.fit.checkpointing:
+            # Parts of one layer are fed through hooks, which would be gone when it ran again.
+            hooked = {span.first for span in victim.partition.spans if len(span.parts) > 1}
+            for number, layer in enumerate(self.model.get_submodule(victim.architecture.layers_path)):
+                if number not in hooked:
+                    vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        self.parameters = trainable_parameters(self.model, victim.architecture)
+        self.shipped = ShippedEntries(victim)
+        for name, parameter in self.parameters.items():
+            if name in self.shipped:
+                parameter.data.copy_(self.shipped.put_into(name, weights[name]))
+                self.shipped.freeze(name, parameter)
+
+    def is_replacement(self, name: str) -> bool:
+        """Whether a trainable tensor stands in for a secured one, rather than adjusting a public one."""
+        return name in self.secured or self.blueprint.low_rank_secured
+
+    @torch.no_grad()
+    def reset(self, start: Start) -> None:
+        weights = layered(start, self._origin)
+        for name, parameter in self.parameters.items():
+            if name in weights or not is_lora(name):
+                parameter.copy_(self.shipped.put_into(name, weights[name]))
+            else:
+                bound = 1 / math.sqrt(parameter.shape[1]) if ".lora_A." in name else 0
+                parameter.copy_(uniform(parameter.shape, bound, derive_seed(self.blueprint.seed, name)))
+
+    def save(self, path: Path) -> None:
+        with storing(path) as partial_path:
+            save_tensors(self.parameters, partial_path)
+
+    def autocast(self) -> torch.autocast:
+        device = self.hardware.torch_device.type
+        return torch.autocast(device, dtype=torch.bfloat16, enabled=self.hardware.native_bf16)
+
+
 class RandomInit(LazyTensors):
     """Xavier matrices, zero biases, and the model's own defaults for norms and buffers. Made on access."""
 
@@ -90,111 +198,3 @@ class ShippedEntries:
         columns = Expansion.read(self._tensors, mlp.layer).columns
         plain = others(columns, parameter.shape[axis]).to(parameter.device)
         parameter.register_hook(lambda gradient: gradient.index_fill(axis, plain, 0))
-
-
-def layered(*weights: Mapping[str, Tensor]) -> ChainMap[str, Tensor]:
-    """Each tensor from the first of `weights` that has it."""
-    return ChainMap(*cast(tuple[MutableMapping[str, Tensor], ...], weights))
-
-
-def build_replica(
-    layout: ReplicaLayout, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
-) -> Any:
-    """Fill a skeleton a tensor at a time, each projection going straight into 4-bit."""
-    architecture = layout.architecture
-    model = architecture.skeleton(dtype)
-    packed = {name for linear in layout.quantised for name in architecture.tensors_of(linear)}
-    for name in sorted(layout.held - packed):
-        set_tensor(model, name, weights[name], device, trainable=name in layout.trained)
-    for linear in sorted(layout.quantised):
-        weight = weights[f"{linear}.weight"]
-        weight = weight.T if linear in architecture.transposed else weight
-        put_nf4(model, linear, weight, weights.get(f"{linear}.bias"), device, dtype)
-    tie_and_move_buffers(model, architecture, device)
-    if layout.adapted:
-        add_lora(model, layout.adapted, layout.lora_rank)
-    return model
-
-
-class TrainableReplica:
-    """The model stays in eval mode: dropout would only be noise against a fixed target."""
-
-    def __init__(
-        self,
-        victim: VictimAdapter,
-        trial: Trial,
-        blueprint: Blueprint,
-        *,
-        spans_only: bool = False,
-        skips_frozen: bool = False,
-        frozen_start: Start | None = None,
-    ) -> None:
-        """`skips_frozen` leaves out frozen layers at the bottom, for `MatchLogits` to start above them.
-
-        `frozen_start` supplies the secured projections that a low-rank baseline leaves frozen.
-        """
-        self.rebuild = partial(
-            TrainableReplica,
-            victim,
-            trial,
-            blueprint,
-            spans_only=spans_only,
-            skips_frozen=skips_frozen,
-            frozen_start=frozen_start,
-        )
-        """Makes its like, on another device."""
-        self.blueprint = blueprint
-        self.hardware = trial.hardware
-        self.layout = ReplicaLayout.of(victim.release, blueprint, spans_only)
-        if skips_frozen:
-            self.layout = self.layout.entered_at(victim.partition.spans[0])
-        self.secured = frozenset(victim.partition.tensors)
-        self.fit = fit_to_memory(self.layout, trial.hardware, trial.training_rows().longest)
-        victim.make_room(self.fit.size)
-        fresh = RandomInit(victim.architecture, victim.partition.tensors, blueprint.seed)
-        self._origin = layered(fresh, victim.public_weights)
-        weights = layered(frozen_start or {}, self._origin)
-        self.model = build_replica(
-            self.layout, weights, self.hardware.torch_device, self.hardware.training_dtype
-        )
-        for linear in self.layout.adapted:
-            fuse_lora(self.model.get_submodule(linear), self.hardware.training_dtype)
-        if self.fit.checkpointing:
-            # Parts of one layer are fed through hooks, which would be gone when it ran again.
-            hooked = {span.first for span in victim.partition.spans if len(span.parts) > 1}
-            for number, layer in enumerate(self.model.get_submodule(victim.architecture.layers_path)):
-                if number not in hooked:
-                    vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
-        ties = victim.architecture.ties
-        self.parameters: dict[str, nn.Parameter] = {
-            name: parameter
-            for name, parameter in self.model.named_parameters(remove_duplicate=False)
-            if parameter.requires_grad and name not in ties
-        }
-        self.shipped = ShippedEntries(victim)
-        for name, parameter in self.parameters.items():
-            if name in self.shipped:
-                parameter.data.copy_(self.shipped.put_into(name, weights[name]))
-                self.shipped.freeze(name, parameter)
-
-    def is_replacement(self, name: str) -> bool:
-        """Whether a trainable tensor stands in for a secured one, rather than adjusting a public one."""
-        return name in self.secured or self.blueprint.low_rank_secured
-
-    @torch.no_grad()
-    def reset(self, start: Start) -> None:
-        weights = layered(start, self._origin)
-        for name, parameter in self.parameters.items():
-            if name in weights or not is_lora(name):
-                parameter.copy_(self.shipped.put_into(name, weights[name]))
-            else:
-                bound = 1 / math.sqrt(parameter.shape[1]) if ".lora_A." in name else 0
-                parameter.copy_(uniform(parameter.shape, bound, derive_seed(self.blueprint.seed, name)))
-
-    def save(self, path: Path) -> None:
-        with storing(path) as partial_path:
-            save_tensors(self.parameters, partial_path)
-
-    def autocast(self) -> torch.autocast:
-        device = self.hardware.torch_device.type
-        return torch.autocast(device, dtype=torch.bfloat16, enabled=self.hardware.native_bf16)

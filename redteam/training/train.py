@@ -59,10 +59,8 @@ def train(
     probe_steps = max(2, low, min(high, ENOUGH_PROBE_STEPS))
 
     def probe(choice: Choice) -> float | None:
-        name, trying = (
-            f"probe-{len(searched)}",
-            f"{label}: trying {choice.learning_rate:.1e} from {choice.start}",
-        )
+        name = f"probe-{len(searched)}"
+        trying = f"{label}: trying {choice.learning_rate:.1e} from {choice.start}"
         searched.append(loop.run(name, starts[choice.start], choice, probe_steps, {probe_steps}, trying))
         return None if searched[-1].diverged else searched[-1].evaluations[-1].loss
 
@@ -81,9 +79,9 @@ def train(
 
     def evaluated(run: RunState) -> None:
         if run.evaluations[-1] == min(run.evaluations, key=lambda evaluation: evaluation.loss):
-            objective.trainee.save(trial.folder / REPLICA_FILE)
+            objective.replica.save(trial.folder / REPLICA_FILE)
         if name := snapshot(run.steps):
-            objective.trainee.save(trial.folder / name)
+            objective.replica.save(trial.folder / name)
 
     run = loop.run("long", starts[choice.start], choice, steps, marks, f"{label}: training", evaluated)
     if not run.evaluations:
@@ -108,7 +106,7 @@ def train(
     )
     return Replica(
         weights=trial.folder / REPLICA_FILE,
-        blueprint=objective.trainee.blueprint,
+        blueprint=objective.replica.blueprint,
         flops=flops([*searched, run]),
         method=f"{run.steps:,} steps at {choice.learning_rate:.1e} from {choice.start}",
         training=training,
@@ -164,9 +162,9 @@ def distil(
     starts: Mapping[str, Start],
 ) -> Replica:
     frozen_start = next(iter(starts.values())) if blueprint.low_rank_secured else None
-    trainee = TrainableReplica(victim, trial, blueprint, skips_frozen=True, frozen_start=frozen_start)
+    replica = TrainableReplica(victim, trial, blueprint, skips_frozen=True, frozen_start=frozen_start)
     objective = (
-        MatchLogits(trainee, recipe.positions == "replies") if recipe.loss == "kl" else MatchReplies(trainee)
+        MatchLogits(replica, recipe.positions == "replies") if recipe.loss == "kl" else MatchReplies(replica)
     )
     # Snapshots of a replica whose every weight trains would fill the disk.
     snapshots = not victim.partition.secures_everything

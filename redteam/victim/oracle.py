@@ -151,10 +151,9 @@ class Oracle:
     def _answer(self, rows: Sequence[TokenRow], run: Callable[[PackedBatch], list[Named]]) -> list[Named]:
         """Rows end to end. They are batched by a fixed rule, so a cached answer equals a fresh one."""
         by_row: dict[int, list[Named]] = {}
-        for group in groups(self.model, [len(row.tokens) for row in rows], BATCH_TOKENS):
-            batch = PackedBatch(
-                self.model, [rows[index].tokens for index in group], self.hardware.torch_device
-            )
+        tokens = [row.tokens for row in rows]
+        for group in groups(self.model, list(map(len, tokens)), BATCH_TOKENS):
+            batch = PackedBatch(self.model, [tokens[index] for index in group], self.hardware.torch_device)
             with self.exact():
                 outputs = run(batch)
             split = [{n: batch.flat(v).cpu().split(batch.lengths) for n, v in o.items()} for o in outputs]

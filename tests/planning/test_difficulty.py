@@ -8,9 +8,8 @@ from redteam.errors import RedteamError
 from redteam.hardware import detect
 from redteam.records import derive_seed
 from redteam.release.checkpoint import open_checkpoint
-from redteam.solid.amplification import NOISE, measure_amplification
 from redteam.solid.difficulty import difficulty, measure_curve, required_choice, thinned
-from redteam.solid.layerwise import LayerwiseModel, Sample
+from redteam.solid.layerwise import NOISE, LayerwiseModel, Sample, measure_amplification
 from redteam.solid.results import DD_SEEDS, Curve, Difficulty
 from redteam.training.replica import RandomInit
 from tests import tiny

@@ -10,7 +10,7 @@ import redteam
 from redteam.cli.app import run
 from redteam.progress import Observer
 from redteam.store import Store
-from redteam.training import loop as descent
+from redteam.training import loop
 from redteam.training.step import Stepper
 from tests import tiny
 
@@ -82,7 +82,7 @@ def test_ctrl_c_a_full_disk_and_a_time_limit_lose_nothing(command, unbroken, tmp
         on_step(patch, interrupt)
         assert run(arguments) == 130
     with monkeypatch.context() as patch:
-        patch.setattr(descent, "save_tensors", fill_disk)
+        patch.setattr(loop, "save_tensors", fill_disk)
         assert run(arguments) == 2
         assert "No space left" in capsys.readouterr().err
     with monkeypatch.context() as patch:

@@ -32,31 +32,31 @@ def saved(tmp_path_factory):
     return save
 
 
-def trainee_for(setting, blueprint, **options):
-    trainee = TrainableReplica(setting.victim, setting.trial, blueprint, **options)
-    trainee.reset({})
-    for name, parameter in trainee.parameters.items():
+def replica_for(setting, blueprint, **options):
+    replica = TrainableReplica(setting.victim, setting.trial, blueprint, **options)
+    replica.reset({})
+    for name, parameter in replica.parameters.items():
         if ".lora_B." in name:  # at zero, it would hide A's gradient
-            parameter.data.copy_(trainee.parameters[name.replace("lora_B", "lora_A")].flatten()[0] / 4)
-    return trainee
+            parameter.data.copy_(replica.parameters[name.replace("lora_B", "lora_A")].flatten()[0] / 4)
+    return replica
 
 
 def fast(setting, objective, rows=ROWS):
     answers = setting.victim.ask(setting.trial.training_rows())
-    objective.trainee.model.zero_grad()
+    objective.replica.model.zero_grad()
     loss = objective.loss(answers, rows, torch.Tensor.backward)
-    return loss, {name: p.grad for name, p in objective.trainee.parameters.items()}
+    return loss, {name: p.grad for name, p in objective.replica.parameters.items()}
 
 
 def plain(setting, blueprint, kind, rows=ROWS):
-    trainee, total = trainee_for(setting, blueprint), 0
-    for linear in trainee.layout.adapted:
-        del trainee.model.get_submodule(linear).forward
+    replica, total = replica_for(setting, blueprint), 0
+    for linear in replica.layout.adapted:
+        del replica.model.get_submodule(linear).forward
     for index in rows:
         row = setting.trial.training_rows()[index]
-        tokens = torch.tensor([row.tokens], device=trainee.hardware.torch_device)
-        with trainee.autocast():
-            ours = trainee.model(tokens).logits[0].float().log_softmax(-1)
+        tokens = torch.tensor([row.tokens], device=replica.hardware.torch_device)
+        with replica.autocast():
+            ours = replica.model(tokens).logits[0].float().log_softmax(-1)
         theirs = setting.oracle.model(tokens).logits[0].float().log_softmax(-1)
         at = slice(None) if kind == "all" else slice(row.answer_start - 1, -1)
         if kind == "labels":
@@ -64,7 +64,7 @@ def plain(setting, blueprint, kind, rows=ROWS):
         else:
             total += (theirs.exp() * (theirs - ours))[at].sum()
     total.backward()
-    return total.item(), {name: p.grad for name, p in trainee.parameters.items()}
+    return total.item(), {name: p.grad for name, p in replica.parameters.items()}
 
 
 def assert_same(ours, theirs, tolerance=1e-3):
@@ -79,18 +79,18 @@ def assert_same(ours, theirs, tolerance=1e-3):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_packed_rows_and_fused_qlora(family, saved, tmp_path, device):
     setting, rows = rig(saved(family), "1", tmp_path, device=device), ROWS[::9]
-    objective = MatchLogits(trainee_for(setting, QLORA))
-    assert packing.supports_packing(objective.trainee.model, 9) == (family in PLAIN_FAMILIES)
+    objective = MatchLogits(replica_for(setting, QLORA))
+    assert packing.supports_packing(objective.replica.model, 9) == (family in PLAIN_FAMILIES)
     assert_same(fast(setting, objective, rows), plain(setting, QLORA, "all", rows))
 
 
 @pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
 def test_frozen_layers_below_the_secured_ones_are_neither_held_nor_run(family, saved, tmp_path, device):
     setting, rows = rig(saved(family), "2", tmp_path, device=device), ROWS[::9]
-    trainee = trainee_for(setting, Blueprint(), skips_frozen=True)
-    layers = trainee.model.get_submodule(setting.victim.architecture.layers_path)
+    replica = replica_for(setting, Blueprint(), skips_frozen=True)
+    layers = replica.model.get_submodule(setting.victim.architecture.layers_path)
     assert [next(layer.parameters()).is_meta for layer in layers] == [True, True, False, False]
-    assert_same(fast(setting, MatchLogits(trainee), rows), plain(setting, Blueprint(), "all", rows))
+    assert_same(fast(setting, MatchLogits(replica), rows), plain(setting, Blueprint(), "all", rows))
 
 
 @pytest.mark.parametrize(
@@ -105,16 +105,16 @@ def test_frozen_layers_below_the_secured_ones_are_neither_held_nor_run(family, s
 )
 def test_only_layers_that_cannot_change_are_skipped(spec, blueprint, skips, saved, tmp_path):
     setting, rows = rig(saved("llama"), spec, tmp_path), ROWS[::9]
-    trainee = trainee_for(setting, blueprint, skips_frozen=True)
-    assert bool(trainee.layout.entry) == skips
-    assert_same(fast(setting, MatchLogits(trainee), rows), plain(setting, blueprint, "all", rows))
+    replica = replica_for(setting, blueprint, skips_frozen=True)
+    assert bool(replica.layout.entry) == skips
+    assert_same(fast(setting, MatchLogits(replica), rows), plain(setting, blueprint, "all", rows))
 
 
 @pytest.mark.parametrize("kind", ["all", "replies", "labels"])
 def test_the_chunked_loss_covers_the_supervised_positions(kind, saved, tmp_path, device):
     setting = rig(saved("llama"), "0", tmp_path, device=device)
-    trainee = trainee_for(setting, Blueprint())
-    objective = MatchReplies(trainee) if kind == "labels" else MatchLogits(trainee, kind == "replies")
+    replica = replica_for(setting, Blueprint())
+    objective = MatchReplies(replica) if kind == "labels" else MatchLogits(replica, kind == "replies")
     assert_same(fast(setting, objective), plain(setting, Blueprint(), kind))
 
 
@@ -123,7 +123,7 @@ def test_the_chunked_loss_covers_the_supervised_positions(kind, saved, tmp_path,
 def test_bf16_agrees_to_its_own_precision(family, quantised, saved, tmp_path, device):
     setting, rows = rig(saved(family), "1", tmp_path, device=device, native_bf16=True), ROWS[::9]
     blueprint = QLORA.replace(quantised=quantised)
-    ours = fast(setting, MatchLogits(trainee_for(setting, blueprint)), rows)
+    ours = fast(setting, MatchLogits(replica_for(setting, blueprint)), rows)
     assert_same(ours, plain(setting, blueprint, "all", rows), tolerance=0.15)
 
 
@@ -132,8 +132,8 @@ def test_spans_match_the_same_packed_or_padded(spec, saved, tmp_path, monkeypatc
     found = []
     for name in ("packed", "padded"):
         setting = rig(saved("llama"), spec, tmp_path / name, device=device)
-        trainee = trainee_for(setting, Blueprint(), spans_only=True)
-        found.append(fast(setting, MatchSpans(trainee, setting.victim.partition.spans, "robust", 4)))
+        replica = replica_for(setting, Blueprint(), spans_only=True)
+        found.append(fast(setting, MatchSpans(replica, setting.victim.partition.spans, "robust", 4)))
         monkeypatch.setattr(packing, "PLAIN_FAMILIES", frozenset())
     assert_same(*found)
 
@@ -197,8 +197,8 @@ def test_one_pass_of_the_victim_serves_every_attack_seed_and_epoch(spec, saved, 
 def test_many_spans_take_one_pass_between_them(saved, tmp_path):
     setting, passes = rig(saved("llama"), "2.mlp,3.mlp", tmp_path), []
     setting.oracle.model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
-    trainee = trainee_for(setting, Blueprint(), spans_only=True)
-    fast(setting, MatchSpans(trainee, setting.victim.partition.spans, "robust"), range(16))
+    replica = replica_for(setting, Blueprint(), spans_only=True)
+    fast(setting, MatchSpans(replica, setting.victim.partition.spans, "robust"), range(16))
     assert len(passes) == 1
 
 
@@ -206,7 +206,7 @@ def test_with_no_room_on_disk_a_step_still_takes_one_pass(saved, tmp_path):
     setting, passes = rig(saved("llama"), "3", tmp_path), []
     setting.oracle._cache = AnswerCache(tmp_path / "none", budget=0)
     setting.oracle.model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
-    fast(setting, MatchLogits(trainee_for(setting, Blueprint(), skips_frozen=True)), range(32))
+    fast(setting, MatchLogits(replica_for(setting, Blueprint(), skips_frozen=True)), range(32))
     assert len(passes) == 2
 
 

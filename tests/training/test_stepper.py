@@ -16,7 +16,7 @@ QLORA = Blueprint(public="lora", quantised=True)
 OBJECTIVES = [
     MatchLogits,
     MatchReplies,
-    lambda trainee: MatchSpans(trainee, trainee.spans, "robust"),
+    lambda replica: MatchSpans(replica, replica.spans, "robust"),
 ]
 
 
@@ -26,28 +26,28 @@ def llama(tmp_path_factory):
 
 
 def prepare(setting, blueprint=QLORA, objective=MatchLogits):
-    trainee = TrainableReplica(setting.victim, setting.trial, blueprint)
-    trainee.reset({})
-    trainee.spans = setting.victim.partition.spans
-    return trainee, objective(trainee), setting.victim.ask(setting.trial.training_rows(), 12)
+    replica = TrainableReplica(setting.victim, setting.trial, blueprint)
+    replica.reset({})
+    replica.spans = setting.victim.partition.spans
+    return replica, objective(replica), setting.victim.ask(setting.trial.training_rows(), 12)
 
 
-def gradients(trainee, stepper, answers):
-    assert stepper.step(answers, range(12), Optimiser(trainee, Recipe(), 1), rate=0)
-    return {name: p.grad.clone() for name, p in trainee.parameters.items() if p.grad is not None}
+def gradients(replica, stepper, answers):
+    assert stepper.step(answers, range(12), Optimiser(replica, Recipe(), 1), rate=0)
+    return {name: p.grad.clone() for name, p in replica.parameters.items() if p.grad is not None}
 
 
 def test_qlora_is_nf4_and_lora_around_a_full_rank_float32_replacement(llama, tmp_path, device):
-    trainee, _, _ = prepare(rig(llama, "1", tmp_path, device=device, native_bf16=True))
-    packed = {n: m for n, m in trainee.model.named_modules() if isinstance(m, bitsandbytes.nn.Linear4bit)}
+    replica, _, _ = prepare(rig(llama, "1", tmp_path, device=device, native_bf16=True))
+    packed = {n: m for n, m in replica.model.named_modules() if isinstance(m, bitsandbytes.nn.Linear4bit)}
     assert {name.split(".")[2] for name in packed} == {"0", "2", "3"}
     assert len(packed) == 21
     assert {(m.weight.dtype, m.weight.quant_state.quant_type) for m in packed.values()} == {
         (torch.uint8, "nf4")
     }
-    assert {name for name in trainee.parameters if "lora_" not in name} == trainee.secured
-    assert len(trainee.parameters) == len(trainee.secured) + 2 * 21
-    assert {parameter.dtype for parameter in trainee.parameters.values()} == {torch.float32}
+    assert {name for name in replica.parameters if "lora_" not in name} == replica.secured
+    assert len(replica.parameters) == len(replica.secured) + 2 * 21
+    assert {parameter.dtype for parameter in replica.parameters.values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("blueprint", [QLORA, Blueprint(quantised=True)])
@@ -55,21 +55,21 @@ def test_qlora_is_nf4_and_lora_around_a_full_rank_float32_replacement(llama, tmp
 def test_gradients_survive_an_evaluation(llama, tmp_path, monkeypatch, device, blueprint, bf16):
     # On a CPU that has it, bitsandbytes repacks the weights in eval mode, and backward then skips them.
     monkeypatch.setattr(modules, "has_avx512bf16", lambda: True)
-    trainee, objective, answers = prepare(
+    replica, objective, answers = prepare(
         rig(llama, "0", tmp_path, device=device, native_bf16=bf16), blueprint
     )
     stepper = Stepper(objective)
-    before = gradients(trainee, stepper, answers)
+    before = gradients(replica, stepper, answers)
     stepper.evaluate(answers)
-    torch.testing.assert_close(gradients(trainee, stepper, answers), before)
-    assert all(before[name].norm() > 0 for name in trainee.secured)
-    assert not any(getattr(m, "support_avx512bf16_for_cpu", False) for m in trainee.model.modules())
+    torch.testing.assert_close(gradients(replica, stepper, answers), before)
+    assert all(before[name].norm() > 0 for name in replica.secured)
+    assert not any(getattr(m, "support_avx512bf16_for_cpu", False) for m in replica.model.modules())
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_running_out_of_memory_means_smaller_pieces_and_the_same_gradient(llama, tmp_path, objective):
-    trainee, objective, answers = prepare(rig(llama, "0,2", tmp_path), objective=objective)
-    whole = gradients(trainee, Stepper(objective), answers)
+    replica, objective, answers = prepare(rig(llama, "0,2", tmp_path), objective=objective)
+    whole = gradients(replica, Stepper(objective), answers)
     refused = []
 
     def allocate(_module, inputs):
@@ -77,8 +77,8 @@ def test_running_out_of_memory_means_smaller_pieces_and_the_same_gradient(llama,
             refused.append(tokens)
             raise torch.OutOfMemoryError
 
-    trainee.model.model.layers[2].mlp.register_forward_pre_hook(allocate)
-    torch.testing.assert_close(gradients(trainee, Stepper(objective), answers), whole)
+    replica.model.model.layers[2].mlp.register_forward_pre_hook(allocate)
+    torch.testing.assert_close(gradients(replica, Stepper(objective), answers), whole)
     assert refused
 
 
@@ -96,8 +96,8 @@ def test_checkpointing_changes_no_gradient(llama, tmp_path, objective):
             low = (low + high) // 2
     found = []
     for setting in (roomy, rig(llama, spec, tmp_path / "tight", memory=high)):
-        trainee, matching, answers = prepare(setting, objective=objective)
-        found.append((trainee.fit.checkpointing, gradients(trainee, Stepper(matching), answers)))
+        replica, matching, answers = prepare(setting, objective=objective)
+        found.append((replica.fit.checkpointing, gradients(replica, Stepper(matching), answers)))
     assert [checkpointing for checkpointing, _ in found] == [False, True]
     torch.testing.assert_close(found[0][1], found[1][1])
 
@@ -105,14 +105,14 @@ def test_checkpointing_changes_no_gradient(llama, tmp_path, objective):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_paged_optimiser_takes_the_same_steps_and_resumes(llama, tmp_path):
-    trainee, objective, answers = prepare(rig(llama, "0", tmp_path, device="cuda"))
+    replica, objective, answers = prepare(rig(llama, "0", tmp_path, device="cuda"))
     ends = []
     for paged in (False, True):
-        trainee.fit = trainee.fit._replace(paged=paged)
-        trainee.reset({})
+        replica.fit = replica.fit._replace(paged=paged)
+        replica.reset({})
         saved = {}
         for _ in range(3):
-            optimiser = Optimiser(trainee, Recipe(), 1)
+            optimiser = Optimiser(replica, Recipe(), 1)
             optimiser.restore(saved)
             Stepper(objective).step(answers, range(12), optimiser, 1e-3)
             saved = optimiser.state()

@@ -40,9 +40,9 @@ def test_no_secured_weight_reaches_an_attack(family, spec, blueprint, tmp_path):
         assert set(victim.public_weights) == set(victim.architecture.tensors) - set(secured)
         with pytest.raises(KeyError):
             victim.public_weights[secured[0]]
-        trainee = TrainableReplica(victim, trial, blueprint)
-        trainee.reset(NeighbourLayers(victim, "above", silenced=False))
-        states.append(trainee.model.state_dict())
+        replica = TrainableReplica(victim, trial, blueprint)
+        replica.reset(NeighbourLayers(victim, "above", silenced=False))
+        states.append(replica.model.state_dict())
     assert states[0].keys() == states[1].keys()
     assert all(torch.equal(states[0][name], states[1][name]) for name in states[0])
 

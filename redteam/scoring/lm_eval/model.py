@@ -91,13 +91,14 @@ class LmEvalModel:
             def share_done(share: float, count: int = len(chosen)) -> None:
                 done(share * count)
 
-            answers = (
-                self._weigh(chosen, share_done) if kind is None else self._write(chosen, *kind, share_done)
-            )
+            if kind is None:
+                answers: Sequence[Any] = self._loglikelihood(chosen, share_done)
+            else:
+                answers = self._generate_until(chosen, *kind, share_done)
             responses.update(zip(indices, answers, strict=True))
         return [responses[index] for index in range(len(requests))]
 
-    def _weigh(self, requests: Sequence[Any], done: Callable[[float], None]) -> list[Likelihood]:
+    def _loglikelihood(self, requests: Sequence[Any], done: Callable[[float], None]) -> list[Likelihood]:
         pairs = []
         for context, continuation in self._encoder.pairs(requests):
             room = self._max_length + 1 - len(continuation)
@@ -109,7 +110,7 @@ class LmEvalModel:
             pairs.append((context[-room:], continuation))
         return likelihoods(self._model, pairs, self._batcher, self._max_length, done)
 
-    def _write(
+    def _generate_until(
         self, requests: Sequence[Any], until: Sequence[str], cap: int, done: Callable[[float], None]
     ) -> list[str]:
         if cap >= self._max_length:

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from redteam.attacks.aia.authors import ATTRIBUTES, DIFFICULTIES, read_authors, synthetic_authors
 from redteam.attacks.aia.guessing import Guesser, Population
 from redteam.attacks.aia.report import Answer, Interview, findings
-from redteam.attacks.prompts import text_tokens
 
 import redteam
 from redteam.cli.app import run
+from redteam.data.tokenization import text_tokens
 from tests import tiny
 from tests.generated_data import row_count
 from tests.rig import rig
