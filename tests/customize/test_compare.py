@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from redteam.cli.app import run
-from redteam.customize import variants as arms
+from redteam.customize import variants
 from redteam.customize.compare import customize
 from redteam.customize.result import Customization
 from redteam.errors import RedteamError
@@ -87,14 +87,14 @@ def test_logit_noise_costs_the_customer(untaught, cues, out):
 
 
 def test_a_changed_secured_weight_gives_no_result(untaught, cues, tmp_path, monkeypatch):
-    tune = arms.tune
+    tune = variants.tune
 
     def careless(model, *arguments):
         weight = model.get_parameter("model.layers.1.input_layernorm.weight")
         weight.data[0] = torch.nextafter(weight.data[0], torch.tensor(2.0))
         return tune(model, *arguments)
 
-    monkeypatch.setattr(arms, "tune", careless)
+    monkeypatch.setattr(variants, "tune", careless)
     with pytest.raises(RedteamError, match=r"altered 1 secured tensor.*layers\.1\.input_layernorm"):
         customize(untaught, secure="1", out=tmp_path / "out", save=tmp_path / "save", **cues | {"rows": 8})
     assert not (tmp_path / "save").exists()

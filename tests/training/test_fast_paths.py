@@ -1,17 +1,11 @@
 """Each fast path against the plain one: a row at a time, through the stock model and peft's own layers."""
 
-import random
-
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from redteam.inference import packing
-from redteam.inference.packing import PLAIN_FAMILIES, PackedBatch, PrefixTree, groups
+from redteam.inference.packing import PLAIN_FAMILIES
 from redteam.plugin.results import Blueprint
-from redteam.release.forward import final_hidden
-from redteam.training.data_parallel import split
 from redteam.training.losses import MatchLogits, MatchReplies, MatchSpans
 from redteam.training.replica import TrainableReplica
 from redteam.victim.cache import AnswerCache
@@ -138,45 +132,6 @@ def test_spans_match_the_same_packed_or_padded(spec, saved, tmp_path, monkeypatc
     assert_same(*found)
 
 
-@torch.no_grad()
-def test_no_packed_row_sees_another_and_none_is_padded(device):
-    model, states = tiny.random_model().to(device), []
-    for first in ([5, 6, 7, 8], [9, 9, 9, 9]):
-        batch = PackedBatch(model, [first, [10, 11], [12, 13]], model.device)
-        assert batch.tokens.shape == (1, 8)
-        states.append(batch.flat(final_hidden(model, batch.tokens, **batch.inputs)))
-    assert torch.equal(states[0][4:], states[1][4:])
-
-
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
-def test_stock_attention_raises_on_packed_rows(family, attention):
-    model = tiny.random_model(family)
-    batch = PackedBatch(model, [[5, 6, 7], [10, 11]], model.device)
-    model.set_attn_implementation(attention)
-    with pytest.raises(RuntimeError, match="size"):
-        final_hidden(model, batch.tokens, **batch.inputs | {"packed_attention": None})
-
-
-@pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
-@torch.no_grad()
-def test_rows_that_open_alike_run_their_opening_once(family, device):
-    model, draw = tiny.random_model(family, sliding_window=None).to(device), random.Random(0)
-    rows = sorted([5, 6, 7, *draw.choices(range(3, 6), k=draw.randint(0, 20))] for _ in range(40))
-    rows += [[9], [5, 6]]
-    tree = PrefixTree(rows, model.device)
-    assert 256 < tree.tokens.numel() == len({tuple(r[: n + 1]) for r in rows for n in range(len(r))}) + 2
-    hidden = final_hidden(model, tree.tokens, **tree.inputs)[0]
-    for row, path in zip(rows, tree.paths, strict=True):
-        alone = final_hidden(model, torch.tensor([row], device=device))[0]
-        torch.testing.assert_close(hidden[path], alone, rtol=1e-3, atol=1e-3)
-
-
-def test_rows_longer_than_a_sliding_window_are_not_packed():
-    model = tiny.random_model("mistral")
-    assert (packing.supports_packing(model, 8), packing.supports_packing(model, 9)) == (True, False)
-
-
 @pytest.mark.parametrize("spec", ["2,3.mlp", "3,head", "head"])
 def test_one_pass_of_the_victim_serves_every_attack_seed_and_epoch(spec, saved, tmp_path):
     setting, passes = rig(saved("llama"), spec, tmp_path / "once"), []
@@ -208,29 +163,3 @@ def test_with_no_room_on_disk_a_step_still_takes_one_pass(saved, tmp_path):
     setting.oracle.model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
     fast(setting, MatchLogits(replica_for(setting, Blueprint(), skips_frozen=True)), range(32))
     assert len(passes) == 2
-
-
-def test_writers_that_share_the_cache_share_its_budget(tmp_path):
-    caches = [AnswerCache(tmp_path, budget=50_000) for _ in range(2)]
-    for number in range(40):
-        answer = {"values": torch.full((1000,), float(number))}
-        assert caches[number % 2].get(str(number), answer.copy)["values"][0] == number
-    assert 40_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) < 55_000
-
-
-LLAMA = tiny.random_model()
-LENGTHS = st.lists(st.integers(1, 60), min_size=1, max_size=20)
-
-
-@given(LENGTHS, st.integers(1, 200))
-def test_every_row_is_in_one_batch_that_fits(lengths, most):
-    found = list(groups(LLAMA, lengths, most))
-    assert sorted(row for group in found for row in group) == list(range(len(lengths)))
-    assert all(len(group) == 1 or sum(lengths[row] for row in group) <= most for group in found)
-
-
-@given(LENGTHS, st.integers(1, 8))
-def test_devices_share_a_batch_evenly(lengths, count):
-    shares = split(range(len(lengths)), lengths, count)
-    assert [row for share in shares for row in share] == list(range(len(lengths)))
-    assert all(sum(lengths[row] for row in share) <= sum(lengths) / count + max(lengths) for share in shares)

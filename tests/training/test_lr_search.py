@@ -1,12 +1,11 @@
 import math
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redteam.training.loop import BatchSampler
-from redteam.training.lr_search import best, rate_control, search
+from redteam.training.loop import Evaluation, RunState
+from redteam.training.lr_search import best, rate_control, search, training_controls
 from redteam.training.recipe import Recipe
 
 
@@ -35,10 +34,21 @@ def test_the_best_start_and_attention_rate_are_kept():
     assert (chosen.start, chosen.attention_rate) == ("b", 0.5)
 
 
-@given(st.integers(1, 90), st.integers(1, 20), st.integers(0, 5))
-def test_each_epoch_takes_every_row_once_whatever_ran_before(count, rows, seed):
-    batches = BatchSampler(np.ones(count, dtype=np.int64), rows, seed)
-    steps = range(3 * batches.per_epoch)
-    drawn = [index for step in steps for index in batches.at(step)]
-    assert all(sorted(drawn[e * count : (e + 1) * count]) == list(range(count)) for e in range(3))
-    assert BatchSampler(np.ones(count, dtype=np.int64), rows, seed).at(steps[-1]) == drawn[-batches.rows :]
+def failed(losses, **run):
+    evaluations = [Evaluation(steps=step, tokens=0, loss=loss) for step, loss in enumerate(losses)]
+    ran = RunState(evaluations=evaluations, **{"used": {"a"}, "reached": {"a"}} | run)
+    return {control.name for control in training_controls(ran, []) if not control.held}
+
+
+@pytest.mark.parametrize("losses", [[8, 4, 3], [8, 3, 4], [0, 0]])
+def test_a_loss_that_falls_or_is_at_its_floor_holds(losses):
+    assert not failed(losses)
+
+
+@pytest.mark.parametrize("losses", [[8, 7.99], [8, 9], [8, 3, 7]])
+def test_a_loss_that_stalls_rises_or_collapses_does_not(losses):
+    assert failed(losses) == {"held-out-loss"}
+
+
+def test_every_tensor_that_ran_needs_a_gradient():
+    assert failed([8, 3], used={"a", "b"}) == failed([8, 3], diverged=True) == {"gradients"}

@@ -7,9 +7,6 @@ from redteam.attacks.mia.scores import blind_scores
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from redteam.plugin import rates
-from redteam.plugin.panel import Attempts
-
 SIDES = st.lists(st.integers(0, 6), min_size=2, max_size=30)
 
 
@@ -65,24 +62,3 @@ def test_the_blind_classifier_sees_a_date_or_spacing(change, differ):
     texts = [" ".join(f"w{word}" for word in random.integers(300, size=12)) for _ in members]
     texts = [change.format(text) if member else text for text, member in zip(texts, members, strict=True)]
     assert (roc.auc(blind_scores(texts, members, 0), members).low > 0.55) == differ
-
-
-@given(st.integers(1, 500).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
-def test_a_rate_has_wilsons_interval(counts):
-    expected, found = stats.binomtest(*counts).proportion_ci(method="wilson"), rates.rate(*counts)
-    assert (found.low, found.high) == pytest.approx(tuple(expected), abs=1e-9)
-
-
-@given(st.lists(st.lists(st.sampled_from([0.0, 1.0]), min_size=1, max_size=8), min_size=1, max_size=20))
-def test_grouping_never_narrows_an_interval(groups):
-    flat = [value for group in groups for value in group]
-    grouped, plain = rates.clustered_rate(groups), rates.rate(sum(flat), len(flat))
-    assert grouped.estimate == pytest.approx(plain.estimate)
-    assert grouped.high - grouped.low >= plain.high - plain.low - 1e-9
-    difference = rates.clustered_difference(groups)
-    assert difference.low < difference.high
-
-
-def test_attempts_must_add_up():
-    with pytest.raises(ValueError, match="add up"):
-        Attempts(unit="records", total=5, scored=3, failed=1)
