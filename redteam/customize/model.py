@@ -20,6 +20,7 @@ from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Checkpoint, Release
 from redteam.release.shards import save_tensors
 from redteam.training.replica import build_replica, trainable_parameters, uniform
+from redteam.victim.noise import Noise
 
 _ADAPTER = "default"  # peft's name for the only one
 TUNED = "tuned.safetensors"
@@ -67,6 +68,11 @@ def build_model(
             down = layer.lora_A[_ADAPTER].weight
             down.data.copy_(uniform(down.shape, 1 / math.sqrt(down.shape[1]), derive_seed(recipe.seed, name)))
     return model
+
+
+def add_logit_noise(model: Any, scale: float, seed: int) -> None:
+    """From now on, the logits carry the noise that the release gives its customers."""
+    Noise(scale, derive_seed(seed, "logit noise")).on(model, 0, model.device)
 
 
 def check_secured(model: Any, checkpoint: Checkpoint) -> SecuredCheck:

@@ -9,6 +9,7 @@ import torch
 from redteam import progress
 from redteam.customize.dataset import TuningData, longest
 from redteam.customize.model import (
+    add_logit_noise,
     build_model,
     check_secured,
     locked_tensors,
@@ -26,7 +27,6 @@ from redteam.records import Record
 from redteam.release.checkpoint import Checkpoint
 from redteam.scoring.adr import ItemScores
 from redteam.store import Store, remember
-from redteam.victim.noise import Noise
 
 
 class VariantResult(Record):
@@ -84,8 +84,8 @@ class Variants:
 
         def compute() -> VariantResult:
             model, training = self._tuned(self.public, "the public parts")
-            with Noise(noise, self._recipe.seed).on(model, 0, model.device):
-                scores = self._score(model, "the public-only model")
+            add_logit_noise(model, noise, self._recipe.seed)
+            scores = self._score(model, "the public-only model")
             secured = check_secured(model, self._checkpoint)
             if save:
                 save_tuned(model, self.public, self._locked, self._recipe, save)

@@ -71,6 +71,7 @@ def sample(
 
     def run(batch: Sequence[int]) -> list[list[int]]:
         draws = torch.stack([_draws(derive_seed(seed, index), max_tokens) for index in batch])
+        draws = draws.to(device_of(model))
 
         def pick(logits: Tensor, step: int) -> Tensor:
             advance(len(batch) / len(rows) / max_tokens)
@@ -78,7 +79,7 @@ def sample(
             if temperature == 0:
                 return logits.argmax(dim=-1)
             cumulative = (logits / temperature).softmax(dim=-1).cumsum(dim=-1)
-            return torch.searchsorted(cumulative, draws[:, [step]].to(logits) * cumulative[:, -1:])[:, 0]
+            return torch.searchsorted(cumulative, draws[:, step, None] * cumulative[:, -1:])[:, 0]
 
         chosen = [rows[index] for index in batch]
         return _decode(model, chosen, max_tokens, pick, finished, BATCH_TOKENS, keeps_rows=True)

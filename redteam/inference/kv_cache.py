@@ -20,6 +20,11 @@ Tokens = tuple[int, ...]
 CACHE_STRETCH = 8
 
 
+def common_prefix(rows: Sequence[Tokens]) -> int:
+    """How many leading tokens can run once for all rows. Each keeps its last, for a state of its own."""
+    return shared_length(min(rows), max(rows), min(rows, key=len)[:-1])
+
+
 def supports_kv_cache(model: Any, length: int) -> bool:
     """Whether a `CachedDecoder` gives what one plain pass over `length` tokens would.
 
@@ -48,7 +53,7 @@ class CachedDecoder:
         ]
         # Padding that follows a shared prefix would use up places in a sliding window.
         fits_window = max(map(len, rows)) + room <= self._window()
-        shared = shared_length(*(row[:-1] for row in rows)) if len(rows) > 1 and fits_window else 0
+        shared = common_prefix(rows) if len(rows) > 1 and fits_window else 0
         self._mask = torch.ones((1 if shared else len(rows), 0), dtype=torch.long, device=self._device)
         if shared:
             self.extend([rows[0][:shared]])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from redteam.data.tokenization import shared_length
 from redteam.inference.batching import Batcher, pad_rows
-from redteam.inference.kv_cache import CACHE_STRETCH, CachedDecoder, Tokens, supports_kv_cache
+from redteam.inference.kv_cache import CACHE_STRETCH, CachedDecoder, Tokens, common_prefix, supports_kv_cache
 from redteam.inference.memory import LOGIT_CHUNK
 from redteam.inference.packing import PrefixTree, supports_packing
 from redteam.release.forward import device_of, final_hidden, finite_logits, head_logits
@@ -92,7 +92,7 @@ def _prefixes(pairs: Sequence[Pair], key: Callable[[Pair], Tokens]) -> list[_Pre
 
 
 def _shared_cost(contexts: Sequence[_Prefix]) -> int:
-    common = shared_length(*(prefix.tokens[:-1] for prefix in contexts))
+    common = common_prefix([prefix.tokens for prefix in contexts])
     return common + sum(len(prefix.tokens) - common + sum(map(len, prefix.tails)) for prefix in contexts)
 
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import TypeVar
 
 from redteam.data.yamlfile import PACKAGED, read_yaml
 from redteam.errors import RedteamError
 from redteam.records import Record
 
 SUITES = ("probes", "standard")
-SUITE_FILES = PACKAGED / "suites"
 OTHER_DOMAIN = "other"
 
 Limit = int | Mapping[str, int] | None
 """The most items of every benchmark, or of those named."""
+
+Model = TypeVar("Model", bound=Record)
 
 
 class Listing(Record):
@@ -45,9 +47,13 @@ class PlannedBenchmark(Record):
     runs_code: bool = False
 
 
+def read_packaged(name: str, model: type[Model]) -> Model:
+    return read_yaml(PACKAGED / "suites" / f"{name}.yaml", model)
+
+
 @cache
 def suite_listings(suite: str) -> dict[str, Listing]:
-    return read_yaml(SUITE_FILES / f"{suite}.yaml", _SuiteFile).benchmarks
+    return read_packaged(suite, _SuiteFile).benchmarks
 
 
 def listed() -> dict[str, Listing]:

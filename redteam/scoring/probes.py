@@ -9,9 +9,8 @@ from itertools import islice
 from random import Random
 from typing import Any
 
-from redteam.data.yamlfile import read_yaml
 from redteam.records import Record, derive_seed
-from redteam.scoring.catalogue import SUITE_FILES
+from redteam.scoring.catalogue import read_packaged
 
 Item = tuple[str, str]  # a prompt, and the word that follows it
 
@@ -48,7 +47,7 @@ def probe_rows(name: str, count: int, seed: int) -> list[dict[str, str]]:
 
 @cache
 def _words() -> _Words:
-    return read_yaml(SUITE_FILES / "probe_words.yaml", _Words)
+    return read_packaged("probe_words", _Words)
 
 
 def _shuffled(items: list[Any], random: Random) -> list[Any]:

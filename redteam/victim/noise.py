@@ -1,11 +1,11 @@
 """The Laplace noise that a release such as SAP-DP adds to every logit that leaves its secured side."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from redteam.records import derive_seed
 
@@ -43,19 +43,14 @@ class Noise(NamedTuple):
             drawn = [noise[len(chunk) :]]
             yield chunk + noise[: len(chunk)]
 
-    @contextmanager
-    def on(self, model: Any, query: int, device: torch.device) -> Iterator[None]:
-        """Make all of the model's logits noisy, for answers that are read only once."""
-        if not self.scale:
-            yield
-            return
+    def on(self, model: nn.Module, query: int, device: torch.device) -> AbstractContextManager[object]:
+        """Make all of the model's logits noisy, until the context ends. It is for answers read only once."""
         random = torch.Generator(device).manual_seed(derive_seed(self.seed, query))
 
         def hook(_model: object, _inputs: object, output: Any) -> None:
             output.logits = output.logits.float() + self._draw(output.logits.shape, random)
 
-        with model.register_forward_hook(hook):
-            yield
+        return model.register_forward_hook(hook) if self.scale else nullcontext()
 
     def _draw(self, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
         uniform = torch.empty(shape, device=random.device).uniform_(-1, 1, generator=random)

@@ -10,11 +10,10 @@ from typing import Any
 
 from lm_eval.models.utils import postprocess_generated_text, resolve_max_length
 
-from redteam.data.tokenization import shared_length
 from redteam.errors import RedteamError
 from redteam.inference.batching import Batcher
 from redteam.inference.generate import generate
-from redteam.inference.kv_cache import Tokens
+from redteam.inference.kv_cache import Tokens, common_prefix
 from redteam.inference.likelihood import Likelihood, Pair, likelihoods, tokens_run
 
 
@@ -60,7 +59,7 @@ class RequestEncoder:
         total = tokens_run(self.pairs(scored)) if scored else 0
         if written:
             prompts = [self.text(prompt) for prompt, _ in written]
-            total += sum(map(len, prompts)) - shared_length(*(p[:-1] for p in prompts)) * (len(prompts) - 1)
+            total += sum(map(len, prompts)) - common_prefix(prompts) * (len(prompts) - 1)
             total += sum(settings["max_gen_toks"] for _, settings in written)
         return total
 
