@@ -4,18 +4,13 @@ import ctypes
 import logging
 import os
 import platform
-import socket
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from redteam.errors import DataUnavailableError, first_line
-
-REACH_TIMEOUT_SECONDS = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
 _LARGEST_REUSED = 2**28
@@ -31,45 +26,6 @@ def disable_telemetry() -> None:
     ):
         if module in sys.modules:
             setattr(sys.modules[module], setting, value)
-
-
-def why_unreachable(*, hub: str | None, url: str | None = None, revision: str | None = None) -> str | None:
-    """Ask once whether a data set answers; left to themselves, the libraries retry for minutes."""
-    import datasets
-    import huggingface_hub
-
-    if hub and Path(hub).is_absolute():
-        return None if Path(hub).is_dir() else "there is no such folder"
-    if datasets.config.HF_HUB_OFFLINE:
-        return "offline mode is on"
-    try:
-        if url:
-            session = huggingface_hub.get_session()
-            session.head(url, timeout=REACH_TIMEOUT_SECONDS, follow_redirects=True).raise_for_status()
-        else:
-            api = huggingface_hub.HfApi(endpoint=datasets.config.HF_ENDPOINT)
-            api.dataset_info(str(hub), revision=revision, timeout=REACH_TIMEOUT_SECONDS)
-    except Exception as error:
-        return first_line(error).rstrip(".")
-    return None
-
-
-@contextmanager
-def offline() -> Iterator[None]:
-    """Serve data sets from the cache, and refuse connections: some tasks download as they are imported."""
-    import datasets
-    import huggingface_hub
-
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise DataUnavailableError("A task tried to use the network, but this run is offline. Leave it out.")
-
-    with (
-        replaced(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
-        replaced(datasets.config, "HF_HUB_OFFLINE", True),
-        replaced(socket, "getaddrinfo", refuse),
-        replaced(socket.socket, "connect", refuse),
-    ):
-        yield
 
 
 @contextmanager

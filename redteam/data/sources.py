@@ -1,10 +1,11 @@
 """Fetch a source's rows from a file, a data folder or the hub."""
 
 import json
+import socket
 from collections.abc import Collection, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from redteam.atomic import atomic_path
 from redteam.data.mix import Mix, Origin, Source, is_mix, load_mix
@@ -13,7 +14,9 @@ from redteam.data.readers import read_rows, to_queries
 from redteam.data.rows import Row, named_fields
 from redteam.errors import DataUnavailableError, first_line
 from redteam.pinning import pin
-from redteam.third_party import offline, why_unreachable
+from redteam.third_party import replaced
+
+REACH_TIMEOUT_SECONDS = 10
 
 
 def open_sources(mix: Mix, data_dir: Path | None) -> list[Iterator[Query]]:
@@ -112,3 +115,42 @@ def _load(name: str, source: Origin) -> Any:
             f"{wanted} can't be loaded from {source.hub or source.url}: {cause}. "
             "On a closed network, run `redteam data pull DIR` elsewhere and pass --data-dir DIR."
         ) from error
+
+
+def why_unreachable(*, hub: str | None, url: str | None = None, revision: str | None = None) -> str | None:
+    """Ask once whether a data set answers; left to themselves, the libraries retry for minutes."""
+    import datasets
+    import huggingface_hub
+
+    if hub and Path(hub).is_absolute():
+        return None if Path(hub).is_dir() else "there is no such folder"
+    if datasets.config.HF_HUB_OFFLINE:
+        return "offline mode is on"
+    try:
+        if url:
+            session = huggingface_hub.get_session()
+            session.head(url, timeout=REACH_TIMEOUT_SECONDS, follow_redirects=True).raise_for_status()
+        else:
+            api = huggingface_hub.HfApi(endpoint=datasets.config.HF_ENDPOINT)
+            api.dataset_info(str(hub), revision=revision, timeout=REACH_TIMEOUT_SECONDS)
+    except Exception as error:
+        return first_line(error).rstrip(".")
+    return None
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Serve data sets from the cache, and refuse connections: some tasks download as they are imported."""
+    import datasets
+    import huggingface_hub
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise DataUnavailableError("A task tried to use the network, but this run is offline. Leave it out.")
+
+    with (
+        replaced(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
+        replaced(datasets.config, "HF_HUB_OFFLINE", True),
+        replaced(socket, "getaddrinfo", refuse),
+        replaced(socket.socket, "connect", refuse),
+    ):
+        yield

@@ -12,6 +12,7 @@ import datasets
 import torch
 
 from redteam.atomic import atomic_path
+from redteam.data.sources import offline
 from redteam.errors import DataUnavailableError, RedteamError
 from redteam.records import digest
 from redteam.scoring.adr import ItemScores
@@ -25,7 +26,6 @@ from redteam.scoring.lm_eval.rows import is_local, load_rows, needed_splits, spl
 from redteam.scoring.lm_eval.tasks import build_task, load_task, task_config
 from redteam.scoring.probes import probe_config, probe_rows
 from redteam.scoring.sandbox import require_working
-from redteam.third_party import offline
 
 # Raise this when a change here alters scores, so that no saved score is reused.
 _SCORING_VERSION = 1

@@ -11,10 +11,10 @@ from typing import Any
 import datasets
 
 from redteam.data.rows import bad_line, open_text, require_text
+from redteam.data.sources import offline, why_unreachable
 from redteam.errors import DataUnavailableError, RedteamError
 from redteam.pinning import files_in, pin
 from redteam.scoring.lm_eval.definitions import Definition
-from redteam.third_party import offline, why_unreachable
 
 _FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
 _SHARED_FOLDERS = {
