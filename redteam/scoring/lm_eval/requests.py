@@ -15,7 +15,6 @@ from lm_eval.api.metrics import mean
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from redteam.errors import RedteamError
-from redteam.pinning import pin
 from redteam.records import digest, file_digest
 from redteam.scoring.catalogue import Listing
 from redteam.scoring.lm_eval.context import OTHER_SEED
@@ -141,9 +140,8 @@ def _without_paths(value: Any) -> str:
     if not callable(value):
         return str(value)
     function = inspect.unwrap(getattr(value, "func", value))
-    source = getattr(getattr(function, "__code__", None), "co_filename", "")
-    pin(Path(source))
-    content = file_digest(Path(source)) if Path(source).is_file() else ""
-    if content and "site-packages" not in Path(source).parts:  # the user's own may import those beside it
-        content = digest(content, [file_digest(file) for file in sorted(Path(source).parent.glob("*.py"))])
+    source = Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
+    content = file_digest(source) if source.is_file() else ""
+    if content and "site-packages" not in source.parts:  # the user's own may import those beside it
+        content = digest(content, [file_digest(file) for file in sorted(source.parent.glob("*.py"))])
     return f"{getattr(function, '__qualname__', type(function).__name__)}:{content}"
