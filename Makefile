@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-gpu bench lint schema
+.PHONY: install demo test test-gpu bench lint schema docs
 
 install: $(INSTALLED)
 
@@ -34,3 +34,6 @@ schema: $(INSTALLED)
 	$(BIN)/python -c "import json, redteam; \
 		print(json.dumps(redteam.Certificate.model_json_schema(mode='serialization'), indent=1))" \
 		> reports/certificate.schema.json
+
+docs: $(INSTALLED)
+	$(BIN)/python -m tools.references

@@ -1,33 +1,61 @@
-"""Measure how much of a semi-open language model a thief could rebuild."""
+"""Measure how much of a semi-open language model a thief could rebuild.
+
+The names in `__all__` are the public API, and all else is private. Bad input raises RedteamError.
+"""
 
 import os
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from redteam.aliases import AliasFinder
 from redteam.third_party import disable_telemetry
 
-if TYPE_CHECKING:
-    from redteam.certificate.record import Certificate
-    from redteam.errors import RedteamError
-    from redteam.plugin.attack import Attack
-    from redteam.runner.audit import audit
-    from redteam.scoring.adr import adr
-    from redteam.victim.adapter import VictimAdapter
-
 __version__ = "0.1.0"
-__all__ = ["Attack", "Certificate", "RedteamError", "VictimAdapter", "__version__", "adr", "audit"]
 
-# Resolved on first use, so that `redteam --help` and certificate readers never import torch.
+# Imported on first use, so that certificate readers never import torch. `make docs` writes __init__.pyi,
+# which shows editors and type checkers the same names.
 _EXPORTS = {
-    "Attack": "redteam.plugin.attack",
-    "Certificate": "redteam.certificate.record",
-    "RedteamError": "redteam.errors",
-    "VictimAdapter": "redteam.victim.adapter",
-    "adr": "redteam.scoring.adr",
-    "audit": "redteam.runner.audit",
+    "api.certificates": ("keygen", "sign", "verify", "report"),
+    "api.checkpoints": (
+        *("partition", "inspect", "audit", "dry_run", "plan", "sweep", "compare_tuning", "demo"),
+        *("list_attacks", "InstalledAttack"),
+    ),
+    "api.data": ("build_queries", "pull_data", "write_authors", "PulledData"),
+    # What those take, return and raise.
+    "certificate.policy": ("Policy",),
+    "certificate.record": ("Certificate",),
+    "certificate.verification": ("Verification",),
+    "customize.result": ("Customization",),
+    "data.stored_set": ("QuerySetManifest",),
+    "errors": ("RedteamError",),
+    "planning.results": ("Recommendation", "Sweep"),
+    "progress": ("Observer",),
+    "release.identity": ("Inspection",),
+    "release.partition": ("Partition", "Span", "EMBEDDINGS"),
+    "runner.estimate_record": ("AuditEstimate",),
+    "scoring.adr": ("adr",),
+    "taylor.settings": ("Conversion",),
+    # What a plug-in needs.
+    "data.tokenization": ("opening_tokens",),
+    "data.tokens": ("TokenRow",),
+    "plugin.attack": ("Attack",),
+    "plugin.panel": ("Panel", "Attempts", "Table", "Row", "Curve", "Estimate"),
+    "plugin.rates": ("rate",),
+    "plugin.replica_layout": ("ReplicaLayout",),
+    "plugin.results": ("Replica", "Blueprint", "Metrics", "Control"),
+    "plugin.trial": ("Trial", "Budget", "Precision"),
+    "release.checkpoint": ("Release",),
+    "training.losses": ("Objective", "MatchLogits", "MatchReplies", "MatchSpans"),
+    "training.recipe": ("Recipe", "Distillation"),
+    "training.replica": ("TrainableReplica", "Start"),
+    "training.stored": ("save_replica",),
+    "training.train": ("train",),
+    "training.warm_start": ("starts_for",),
+    "victim.adapter": ("VictimAdapter",),
+    "victim.generated_queries": ("PerturbedQueries", "usable_vocabulary"),
 }
+_HOMES = {name: f"redteam.{module}" for module, names in _EXPORTS.items() for name in names}
+__all__ = ["__version__", *_HOMES]
 
 sys.meta_path.append(AliasFinder())
 disable_telemetry()
@@ -36,6 +64,10 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def __getattr__(name: str) -> object:
-    if name not in _EXPORTS:
+    if name not in _HOMES:
         raise AttributeError(f"module 'redteam' has no attribute {name!r}")
-    return getattr(import_module(_EXPORTS[name]), name)
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,9 +1,12 @@
 """A policy holds the limits that a release must keep within."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
+from redteam.data.yamlfile import read_yaml
+from redteam.flags import flag
 from redteam.records import Record
 
 MetricName = Annotated[str, Field(pattern=r"^[\w-]+\.\w+$")]
@@ -41,3 +44,15 @@ class Policy(Record):
         """By the name of the metric."""
         keys = {key.partition(".")[::2]: limit for key, limit in self.max_metrics.items()}
         return {metric: limit for (name, metric), limit in keys.items() if name == attack}
+
+
+DEFAULT_POLICY = Policy()
+PolicyOrFile = Annotated[Path | Policy, flag("FILE", "Judge by the limits in this YAML policy.")]
+MaxDeltaAdr = Annotated[
+    float | None, flag("N", "Allow this many points of ΔADR, in place of the policy's limit or of 5.", ge=0)
+]
+
+
+def load_policy(given: Path | Policy, max_delta_adr: float | None) -> Policy:
+    policy = read_yaml(given, Policy) if isinstance(given, Path) else given
+    return policy if max_delta_adr is None else policy.replace(max_delta_adr=max_delta_adr)

@@ -18,6 +18,10 @@ FILE_NAME = "certificate.json"
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
+def certificate_file(path: Path) -> Path:
+    return path / FILE_NAME if path.is_dir() else path
+
+
 class _Heading(Judgement):
     schema_version: Literal[1]
     assurance: Assurance
@@ -45,7 +49,7 @@ class Certificate(Evidence, _Heading):
     @classmethod
     def read(cls, path: str | Path) -> "Certificate":
         """Load a certificate, its envelope or a run folder's. This checks neither verdict nor signature."""
-        file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        file = certificate_file(Path(path))
         document = read_document(file)
         if is_envelope(document):
             _, statement = open_envelope(document, file)

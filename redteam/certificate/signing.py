@@ -20,6 +20,7 @@ from securesystemslib.signer import (  # type: ignore[attr-defined]
 )
 
 from redteam.atomic import write_text
+from redteam.certificate.consistency import inconsistencies
 from redteam.certificate.customer import CustomerStatement
 from redteam.certificate.envelope import (
     CERTIFICATE_TYPE,
@@ -27,9 +28,10 @@ from redteam.certificate.envelope import (
     PAYLOAD_TYPE,
     Statement,
     StoredEnvelope,
+    is_envelope,
     open_envelope,
 )
-from redteam.certificate.record import FILE_NAME, Certificate
+from redteam.certificate.record import FILE_NAME, Certificate, certificate_file
 from redteam.errors import RedteamError
 from redteam.records import Record
 from redteam.safe_json import read_bytes, read_document, validated
@@ -135,6 +137,18 @@ def load_signer(path: str | Path) -> Signer:
 
 def sign_run(certificate: Certificate, signer: Signer, folder: Path) -> tuple[Path, ...]:
     return sign_beside(certificate, signer, folder / FILE_NAME)
+
+
+def sign_file(path: Path, signer: Signer) -> tuple[Path, ...]:
+    """Sign a stored certificate, or that of a run folder, unless it contradicts itself."""
+    file = certificate_file(path)
+    if is_envelope(document := read_document(file)):
+        raise RedteamError(f"{file} is an envelope. Give the certificate that it was made from.")
+    certificate = Certificate.parse(document, file)
+    if problems := inconsistencies(certificate):
+        listing = " ".join(problem.message for problem in problems)
+        raise RedteamError(f"{file} contradicts itself, so it was not signed. {listing}")
+    return sign_beside(certificate, signer, file)
 
 
 def sign_beside(certificate: Certificate, signer: Signer, file: Path) -> tuple[Path, ...]:

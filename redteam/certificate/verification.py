@@ -69,6 +69,8 @@ def _shown(value: object) -> str:
 
 
 class Verification(Record):
+    """What `verify` found. Only `verified` says that the release may ship."""
+
     format_version: Literal[1] = 1
     verified: bool
     problems: tuple[Reason, ...]

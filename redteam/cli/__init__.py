@@ -1,4 +1,4 @@
-"""The command line: parse, call the library, render. Commands import torch only when they run."""
+"""The command line: parse, call the public function, render."""
 
 from redteam.cli.app import main
 

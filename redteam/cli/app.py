@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import redteam
-from redteam.cli import audit, certificates, checkpoints, customize, data, planning
+from redteam.cli import audit, certificates, checkpoints, data
 from redteam.cli.output import InertStream, show
 from redteam.errors import RedteamError, first_line
 
@@ -26,21 +26,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (
-    audit.demo,
-    audit.audit,
-    checkpoints.partition,
-    checkpoints.inspect,
-    certificates.report,
-    certificates.verify,
-    certificates.keygen,
-    certificates.sign,
-    planning.plan,
-    planning.sweep,
-    customize.customize,
-    audit.attacks,
-):
-    app.command(cls=audit.AuditCommand if command is audit.audit else None)(command)
+for commands in (audit, checkpoints, certificates):
+    app.add_typer(commands.app)
 app.add_typer(data.app, name="data")
 
 

@@ -1,73 +1,59 @@
-"""Flags that several commands share."""
+"""Build a command's flags and help from the arguments of the public function that it calls."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
-from typer import Option
 
-_DD, _AUDITS = "Distillation difficulty (DD)", "Audits"
+from redteam.api.signatures import ARGUMENTS, Argument
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a partitioned folder.")
-]
-Queries = Annotated[
-    str | None,
-    Option(metavar="FILE|MIX", help="A query file, or 51k to 500k; the model writes its own if unset."),
-]
-DataDir = Annotated[Path | None, Option(metavar="DIR", help="Read data here, never from the network.")]
-Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N; cuda if there is one.")]
-Memory = Annotated[float | None, Option(metavar="GB", help="The device memory to stay within.")]
-Seed = Annotated[int | None, Option(metavar="N", help="For queries, probes and replicas; 0 if unset.")]
-
-Executor = Annotated[str | None, Option(metavar="local|ray", help="Where trials run; local if unset.")]
-AnswerCache = Annotated[
-    float | None,
-    Option(metavar="GB", help="Disk for the victim's answers; a quarter of what is free if unset."),
-]
-
-AllowPickle = Annotated[bool, Option("--allow-pickle", help="Read pytorch_model.bin, as tensors only.")]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's own Python code.")]
-PreviousRelease = Annotated[
-    Path | None, Option(metavar="DIR", help="An earlier release, to scan for what is now secured.")
-]
-Input = Annotated[
-    list[str] | None, Option(metavar="NAME=PATH", help="A plug-in's own file or folder. Repeat it for each.")
-]
-
-Samples = Annotated[int | None, Option(metavar="N", help="Rows; 16 if unset.", rich_help_panel=_DD)]
-MaxTokens = Annotated[
-    int | None,
-    Option(metavar="N", help="A row's length; 64 if unset, or 128 with --queries.", rich_help_panel=_DD),
-]
-Epsilon = Annotated[
-    float | None, Option(metavar="E", help="SOLID's tolerance; 0.05 if unset.", rich_help_panel=_DD)
-]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on stdout.")]
+Handler = Callable[..., None]
 
 
-def _for_audits(metavar: str, text: str) -> object:
-    return Option(metavar=metavar, help=text, rich_help_panel=_AUDITS)
+def command(app: typer.Typer, function: Callable[..., Any], **settings: Any) -> Callable[[Handler], Handler]:
+    """The handler gets the arguments that it names, and of the others only those that the user gave.
+
+    One that `function` lacks, such as --json, is the command's alone. The handler's docstring ends the help.
+    """
+
+    def register(handler: Handler) -> Handler:
+        named = {n: p for n, p in inspect.signature(handler).parameters.items() if p.kind != p.VAR_KEYWORD}
+
+        def run(context: Any, **values: object) -> None:
+            given = (name for name in values if context.get_parameter_source(name).name != "DEFAULT")
+            handler(**{name: values[name] for name in (*named, *given)})
+
+        shared = {a.name: _parameter(a) for a in ARGUMENTS[function] if a.name != "observer"}
+        context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+        every = [context, *shared.values(), *(p for name, p in named.items() if name not in shared)]
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in every]
+        vars(run)["__signature__"], run.__annotations__ = inspect.Signature(parameters), {}
+        summary = (function.__doc__ or "").partition("\n\n")[0]
+        app.command(handler.__name__, help=f"{summary}\n\n{handler.__doc__ or ''}".strip(), **settings)(run)
+        return handler
+
+    return register
 
 
-RunDir = Annotated[Path | None, _for_audits("DIR", "The audits' shared run folder; OUT/run if unset.")]
-Profile = Annotated[str | None, _for_audits("NAME|FILE", "quick, if unset; standard, thorough, paper.")]
-Policy = Annotated[Path | None, _for_audits("FILE", "A YAML file of limits.")]
-MaxDeltaAdr = Annotated[float | None, _for_audits("N", "The limit, in points; 5 if unset.")]
-Attacks = Annotated[str | None, _for_audits("a,b", "Run only these. Leaving any out rules out PASS.")]
-Tasks = Annotated[str | None, _for_audits("a,b", "lm-eval tasks, or files that define them.")]
-Limit = Annotated[int | None, _for_audits("N", "Items for each benchmark.")]
-Precision = Annotated[
-    str | None, _for_audits("4bit|bf16|full", "Of a replica's public parts; 4bit if unset.")
-]
-TimeLimit = Annotated[str | None, _for_audits("90s|30m|8h", "For all of them. Stop then, ready to resume.")]
-Prior = Annotated[str | None, _for_audits("MODEL", "A public base model or sibling.")]
-AllowCodeExec = Annotated[
-    bool, Option("--allow-code-exec", help="Run model-written code.", rich_help_panel=_AUDITS)
-]
-
-
-def given(arguments: dict[str, object]) -> dict[str, object]:
-    """A command's flags that were set, as the library's options."""
-    unset = {name for name, value in arguments.items() if value is None or value is False or value == []}
-    others = {"model", "as_json", "allow_pickle", "trust_remote_code", *unset}
-    return {name: value for name, value in arguments.items() if name not in others}
+def _parameter(argument: Argument) -> inspect.Parameter:
+    """Typer only tells numbers, paths and switches from text. The function checks the rest."""
+    choices = [choice for each in argument.types if get_origin(each) is Literal for choice in get_args(each)]
+    types = [*argument.types, *map(type, choices)]
+    kind = next((each for each in (bool, str, Path, int, float) if each in types), list[str])
+    metavar = argument.field.title or "|".join(map(str, choices)) or "N"
+    default, name = argument.parameter.default, argument.name.replace("_", "-")
+    if isinstance(default, tuple):
+        default = ",".join(default)
+    elif not argument.field.is_required() and not isinstance(default, str | Path | int | float):
+        default = None
+    names = [f"--{name}/--no-{name}" if default is True else f"--{name}"] * (not argument.is_positional)
+    declared = (typer.Argument if argument.is_positional else typer.Option)(
+        *names,
+        metavar=None if kind is bool else metavar,
+        help=argument.description,
+        rich_help_panel=argument.group,
+    )
+    return argument.parameter.replace(default=default, annotation=Annotated[kind, declared])

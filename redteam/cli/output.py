@@ -14,10 +14,9 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from redteam.escaping import inert, printable
-from redteam.pinning import pinned_inputs
-from redteam.release.trust import trusting
+from redteam.release.trust import command_scope
 from redteam.render.terminal.widgets import ConsoleObserver, line
-from redteam.third_party import quiet_libraries, reuse_freed_memory
+from redteam.third_party import reuse_freed_memory
 
 Result = TypeVar("Result")
 
@@ -29,11 +28,16 @@ def show(report: RenderableType, err: bool = False) -> None:
     _print(line(report) if isinstance(report, str) else report, err)
 
 
-def show_result(result: Result, draw: Callable[[Result], RenderableType], as_json: bool = False) -> None:
+def show_result(
+    result: Result, draw: Callable[[Result], RenderableType], as_json: bool = False, spaced: bool = False
+) -> None:
+    """`spaced` sets it off from the lines of progress before it."""
     if as_json:
         show_json(result)
-    else:
-        _print(draw(inert(result)))
+        return
+    if spaced:
+        show("")
+    _print(draw(inert(result)))
 
 
 def show_json(result: object) -> None:
@@ -66,6 +70,8 @@ class InertStream:
 def working(allow_pickle: bool = False, trust_remote_code: bool = False) -> Iterator[ConsoleObserver]:
     """Library work: no warnings, and nothing that a library or plug-in prints reaches stdout."""
     reuse_freed_memory()
-    trust, printed = trusting(allow_pickle, trust_remote_code), cast(TextIO, InertStream(sys.stderr))
-    with quiet_libraries(), trust, pinned_inputs(), redirect_stdout(printed):
+    with (
+        command_scope(allow_pickle, trust_remote_code),
+        redirect_stdout(cast(TextIO, InertStream(sys.stderr))),
+    ):
         yield ConsoleObserver(Console(file=sys.stderr, highlight=False))

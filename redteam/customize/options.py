@@ -1,12 +1,13 @@
 """The options of a comparison, checked once, and the recipe that they give."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from redteam import flags
 from redteam.customize.result import Lora, Method, Objective, Recipe, Simpo, Template
-from redteam.records import Record
+from redteam.flags import OR_PATH, flag
 
 DEFAULT_OUT = Path("redteam-customize")
 RESULT = "customization.json"
@@ -15,60 +16,44 @@ RESULT = "customization.json"
 _LEARNING_RATES = {"sft": (2e-4, 2e-5), "simpo": (2e-5, 1e-6)}
 
 
-class Options(Record):
-    """Each is the command-line flag of the same name."""
-
-    secure: str | None = None
-    domain: str | None = Field(default=None, min_length=1)
-    train: Path | None = None
-    test: Path | None = None
-    tasks: tuple[str, ...] | None = Field(default=None, min_length=1)
+class Options(flags.Flags):
+    secure: flags.Secure = None
+    domain: Annotated[str | None, flag("NAME|FILE", min_length=1), OR_PATH] = None
+    """Tune on this domain: code, math, medical, finance, law, alignment, or a YAML file."""
+    train: flags.ExistingFile = None
+    """Tune on your own rows or preference pairs."""
+    test: flags.ExistingFile = None
+    """Score these preference pairs. By default, a tenth of the pairs is held out."""
+    tasks: flags.Tasks = None
     template: Template | None = None
+    """Write the rows in this form. The default is plain, and chat for preference pairs."""
     method: Method = "lora"
+    """Tune the weights by this method."""
     rank: PositiveInt | None = Field(default=None, le=4096)
+    """Give the adapters this rank. The default is 32, and 96 for qlora."""
     lora_alpha: PositiveFloat | None = None
+    """Give the adapters this alpha. The default is twice the rank, and 16 for qlora."""
     epochs: PositiveFloat = 3
+    """Pass over the rows this many times."""
     learning_rate: PositiveFloat | None = None
+    """Tune at this rate. The default is 2e-4, or 2e-5 for full, and less for preference pairs."""
     batch_size: PositiveInt = Field(default=16, le=65536)
+    """Tune on this many rows in each step."""
     max_tokens: int = Field(default=1024, ge=2)
+    """Cut each row to this many tokens."""
     rows: PositiveInt | None = None
-    limit: PositiveInt | None = None
-    data_dir: Path | None = None
-    device: str | None = None
-    memory: PositiveFloat | None = Field(default=None, description="GB of the device that may be used.")
-    seed: NonNegativeInt = Field(default=0, lt=2**31)
-    allow_code_exec: bool = False
-    allow_pickle: bool = False
-    trust_remote_code: bool = False
-    out: Path = DEFAULT_OUT
-    save: Path | None = None
-
-    @field_validator("domain", mode="before")
-    @classmethod
-    def _path_or_name(cls, value: object) -> object:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _list(cls, value: object) -> object:
-        items = value.split(",") if isinstance(value, str) else value
-        if not isinstance(items, list | tuple):
-            return items
-        return tuple(dict.fromkeys(filter(None, (str(item).strip() for item in items))))
-
-    @field_validator("train", "test")
-    @classmethod
-    def _is_file(cls, value: Path | None) -> Path | None:
-        if value is not None and not value.is_file():
-            raise ValueError(f"there is no file {value}")
-        return value
-
-    @field_validator("data_dir")
-    @classmethod
-    def _is_folder(cls, value: Path | None) -> Path | None:
-        if value is not None and not value.is_dir():
-            raise ValueError(f"the folder {value} does not exist")
-        return value
+    """Tune on a seeded sample of this many rows."""
+    limit: flags.Limit = None
+    data_dir: flags.DataDir = None
+    device: Annotated[str | None, flag("D", "Run on cpu or cuda. A GPU is used if there is one.")] = None
+    memory: flags.Memory = None
+    seed: flags.Seed = 0
+    allow_code_exec: flags.AllowCodeExec = False
+    allow_pickle: flags.AllowPickle = False
+    trust_remote_code: flags.TrustRemoteCode = False
+    out: flags.Folder = DEFAULT_OUT
+    """Keep the result and the work here. Give it again to share work between partitions."""
+    save: Annotated[Path | None, flag("DIR", "Write the tuned public parts to this new folder.")] = None
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:

@@ -1,32 +1,86 @@
 """The options of `plan` and `sweep` that an audit doesn't have, checked before any slow work."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Literal, Self, TypeVar
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, field_validator, model_validator
 
 from redteam.data.mix import SELF_WRITTEN
 from redteam.errors import RedteamError
-from redteam.records import Record
+from redteam.flags import OR_PATH, Flags, Folder, flag
 from redteam.release.spec import names_solid
-from redteam.runner.options import Options
+from redteam.runner.options import Options, ProfileOrFile
 from redteam.solid.results import Sampling
 
 SweepKind = Literal["placement", "size", "schemes"]
 
-_TRUST = ("allow_pickle", "trust_remote_code")
+# The fields of `Options` and `Sampling` that both commands offer, by what they apply to.
+FOR_THE_MODEL = ("queries", "data_dir", "device", "memory", "seed", "allow_pickle", "trust_remote_code")
+FOR_DIFFICULTY = ("samples", "max_tokens", "epsilon")
+FOR_AUDITS = (
+    *("policy", "max_delta_adr", "attacks", "tasks", "limit", "precision", "executor", "answer_cache"),
+    *("time_limit", "prior", "input", "allow_code_exec"),
+)
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b")
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
 
-class PlanSettings(Record):
+def _bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = _SIZE.fullmatch(value.strip().lower())
+    if not match:
+        raise ValueError(f"'{value}' is not a size. Write 500MB, 1.5GB or 2GiB")
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _pairs(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        return value
+    if wrong := [text for text in value if not isinstance(text, str) or "=" not in text]:
+        raise ValueError(f"'{wrong[0]}' has no value. Write KEY=VALUE, as in rows=200")
+    pairs = (text.partition("=") for text in value)
+    return {key.strip(" -").replace("-", "_"): setting for key, _, setting in pairs}
+
+
+def _layers(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    layers: list[int] = []
+    for term in value.split(","):
+        match = _RANGE.fullmatch(term.strip())
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"'{term}' is neither a layer nor a rising range. Write 0-3,8,16")
+        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return layers
+
+
+_BYTES = BeforeValidator(_bytes, json_schema_input_type=str | int)
+_PAIRS = BeforeValidator(_pairs, json_schema_input_type=Mapping[str, object] | Sequence[str])
+_LAYERS = BeforeValidator(_layers, json_schema_input_type=str | Sequence[int])
+
+
+class _StudySettings(Flags):
+    out: Folder
+    run_dir: Annotated[Path | None, flag("DIR")] = None
+    """Let the audits share this run folder. The default is run/, inside --out."""
+    profile: ProfileOrFile = "quick"
+
+
+class PlanSettings(_StudySettings):
+    out: Folder = Path("redteam-plan")
+    """With --confirm, keep the results here. Give it again to resume."""
     confirm: bool = False
+    """Search with real audits for the smallest set of bottom layers that passes."""
     full_curve: bool = False
-    max_secured: PositiveInt | None = Field(default=None, description="Bytes, or text such as 500MB.")
-    also: str | None = Field(default=None, description="A SPEC that is secured beside the bottom layers.")
+    """Measure distillation difficulty for every number of layers."""
+    max_secured: Annotated[int | None, flag("SIZE", gt=0), _BYTES] = None
+    """Secure no more memory than this, as in 500MB. In Python, a number is taken as bytes."""
+    also: Annotated[str | None, flag("SPEC", "With --confirm, secure this beside the bottom layers.")] = None
 
     @field_validator("also")
     @classmethod
@@ -35,49 +89,24 @@ class PlanSettings(Record):
             raise ValueError("`solid` is a set of bottom layers, and those are what the search chooses")
         return value
 
-    @field_validator("max_secured", mode="before")
-    @classmethod
-    def _size(cls, value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        match = _SIZE.fullmatch(value.strip().lower())
-        if not match:
-            raise ValueError(f"'{value}' is not a size. Write 500MB, 1.5GB or 2GiB")
-        power = "kmgt".index(match[2]) + 1 if match[2] else 0
-        return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
-
-class SweepSettings(Record):
+class SweepSettings(_StudySettings):
+    out: Folder = Path("redteam-sweep")
+    """Keep the results here. Give it again to resume."""
     kind: SweepKind | None = None
+    """Run this kind of sweep. The default is placement, unless another flag implies a kind."""
     window: Literal[1, 2] | None = None
-    layers: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
-    secure: tuple[str, ...] | None = Field(default=None, min_length=1)
-    scheme: tuple[str, ...] | None = Field(default=None, min_length=1)
-    customize: str | None = Field(default=None, min_length=1, description="A domain's name or YAML file.")
-    tuning: dict[str, object] = Field(default={}, description="Options of `customize`, or KEY=VALUE texts.")
-
-    @field_validator("tuning", mode="before")
-    @classmethod
-    def _pairs(cls, value: object) -> object:
-        if not isinstance(value, list | tuple):
-            return value
-        if wrong := [text for text in value if "=" not in text]:
-            raise ValueError(f"'{wrong[0]}' has no value. Write KEY=VALUE, as in rows=200")
-        pairs = (text.partition("=") for text in value)
-        return {key.strip(" -").replace("-", "_"): setting for key, _, setting in pairs}
-
-    @field_validator("layers", mode="before")
-    @classmethod
-    def _ranges(cls, value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        layers: list[int] = []
-        for term in value.split(","):
-            match = _RANGE.fullmatch(term.strip())
-            if not match or int(match[1]) > int(match[2] or match[1]):
-                raise ValueError(f"'{term}' is neither a layer nor a rising range. Write 0-3,8,16")
-            layers += range(int(match[1]), int(match[2] or match[1]) + 1)
-        return layers
+    """In a placement sweep, secure this many layers at once."""
+    layers: Annotated[tuple[NonNegativeInt, ...] | None, flag("0-3,8", min_length=1), _LAYERS] = None
+    """In a placement sweep, start the window at these layers. By default, it starts at each."""
+    secure: Annotated[tuple[str, ...] | None, flag("SPEC", min_length=1)] = None
+    """In a size sweep, audit this partition. Repeat the flag for each."""
+    scheme: Annotated[tuple[str, ...] | None, flag("NAME|SPEC|DIR", min_length=1)] = None
+    """In a sweep of schemes, audit this one. Repeat the flag for each. The default is all six."""
+    customize: Annotated[str | None, flag("DOMAIN", min_length=1), OR_PATH] = None
+    """Also tune the public parts of each partition on this domain, and plot the gain."""
+    tuning: Annotated[dict[str, object], flag("KEY=VALUE"), _PAIRS] = {}
+    """Set a flag of `redteam customize`, as in rows=200. Repeat the flag for each."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -101,7 +130,7 @@ class SweepSettings(Record):
         return [kind for kind, value in given.items() if value or kind == self.kind]
 
 
-S = TypeVar("S", bound=Record)
+S = TypeVar("S", bound=_StudySettings)
 
 
 @dataclass(frozen=True)
@@ -114,8 +143,8 @@ class Request(Generic[S]):
 
 
 def plan_request(options: Mapping[str, object]) -> Request[PlanSettings]:
-    request = _request(PlanSettings, {"out": "redteam-plan", **options})
-    used = {*PlanSettings.model_fields, *Sampling.model_fields, "device", "memory", *_TRUST} - {"also"}
+    request = _request(PlanSettings, dict(options))
+    used = ("confirm", "full_curve", "max_secured", *FOR_THE_MODEL, *FOR_DIFFICULTY)
     if not request.settings.confirm and (idle := [name for name in options if name not in used]):
         raise RedteamError(f"--{idle[0].replace('_', '-')} is for the audits of --confirm, so add that.")
     return request
@@ -123,7 +152,7 @@ def plan_request(options: Mapping[str, object]) -> Request[PlanSettings]:
 
 def sweep_request(options: Mapping[str, object]) -> Request[SweepSettings]:
     # An audit that stopped at its first FAIL would leave each point with a different set of attacks.
-    return _request(SweepSettings, {"out": "redteam-sweep", **options, "exhaustive": True})
+    return _request(SweepSettings, {**options, "exhaustive": True})
 
 
 def _request(kind: type[S], options: dict[str, object]) -> Request[S]:
@@ -135,12 +164,11 @@ def _request(kind: type[S], options: dict[str, object]) -> Request[S]:
         raise RedteamError("`plan` chooses what is secured. To secure more beside it, give `also`.")
     if unused := [name for name in ("previous_release", "sign") if name in options]:
         raise RedteamError(f"`{unused[0]}` is for the audit of the partition that you release.")
-    out, own = Path(str(options.pop("out"))), taken("samples", "max_tokens", "epsilon")
-    defaults = {"profile": "quick", "out": options.pop("run_dir", out / "run")}
-    auditing = Options.checked("Options", **defaults | options)
+    own, run_dir = taken(*FOR_DIFFICULTY), settings.run_dir or settings.out / "run"
+    auditing = Options.checked("Options", profile=settings.profile, out=run_dir, **options)
     shared = {
         "queries": auditing.queries or SELF_WRITTEN,
         "seed": auditing.seed,
         "data_dir": auditing.data_dir,
     }
-    return Request(settings, Sampling.checked("Options", **own, **shared), auditing, out)
+    return Request(settings, Sampling.checked("Options", **own, **shared), auditing, settings.out)

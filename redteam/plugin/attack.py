@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from inspect import cleandoc
 from pathlib import Path
 from typing import ClassVar
 
@@ -63,6 +64,11 @@ class Attack(Record, ABC):
     @abstractmethod
     def run(self, victim: VictimAdapter, trial: Trial) -> Replica | Metrics:
         """Attack the victim. Raise on any failure: a weak result would look like a secure model."""
+
+
+def describe(attack: type[Attack]) -> str:
+    """The first paragraph of its own docstring. An inherited one would describe another attack."""
+    return " ".join(cleandoc(attack.__doc__ or "").partition("\n\n")[0].split())
 
 
 def attack_names() -> list[str]:

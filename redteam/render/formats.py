@@ -2,12 +2,13 @@
 
 import io
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from redteam.atomic import write_text
-from redteam.certificate.record import Certificate
+from redteam.certificate.record import FILE_NAME, Certificate, certificate_file
 from redteam.errors import RedteamError, unknown
 from redteam.render import html, junit, markdown, sarif
 from redteam.render.terminal.certificate import certificate_report
@@ -28,6 +29,28 @@ _OPENINGS = tuple(
     for opening in (html.OPENING, markdown.OPENING, junit.OPENING, sarif.OPENING, _TEXT_OPENING)
 )
 _MOST_LAYERS = 10_000
+
+
+class Report(NamedTuple):
+    certificate: Certificate
+    form: str
+    text: str
+
+
+def write_report(source: Path | Certificate, form: str | None, out: Path | None) -> Report:
+    """Render a certificate or its file, and save the text to `out` if that is given."""
+    form, path = chosen_format(form, out), Path(FILE_NAME)
+    if isinstance(source, Path):
+        source = Certificate.read(path := certificate_file(source))
+        if out is not None and out.exists() and out.samefile(path):
+            raise RedteamError(f"{out} is the certificate itself. Choose another --out.")
+    require_drawable(source, path)
+    # From the working folder, which in CI is the repository's root. A report gives away no other path.
+    full, here = path.parent.resolve() / path.name, Path.cwd().resolve()
+    text = render(source, form, full.relative_to(here).as_posix() if full.is_relative_to(here) else path.name)
+    if out is not None:
+        save(text, out)
+    return Report(source, form, text)
 
 
 def chosen_format(name: str | None, out: Path | None) -> str:

@@ -1,24 +1,17 @@
 """The options of an audit, checked once, and what they do to its profile and policy."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from redteam.certificate.policy import Policy
+from redteam import flags
+from redteam.certificate.policy import DEFAULT_POLICY, MaxDeltaAdr, Policy, PolicyOrFile, load_policy
 from redteam.certificate.profile import Profile, Stage, load_profile
 from redteam.data.mix import SELF_WRITTEN
-from redteam.data.yamlfile import read_yaml
-from redteam.records import Record
+from redteam.flags import OR_PATH, flag
 
 DEFAULT_OUT = Path("redteam-run")
 FILE_ATTACKS = {"members": "mia", "non_members": "mia", "authors": "aia", "objectives": "autodan"}
@@ -28,107 +21,95 @@ BUILT_IN_INPUTS = (*FILE_ATTACKS, "prior", "reference", "paraphraser")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
-class Options(Record):
-    """Each is the command-line flag of the same name."""
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", value.strip().lower())
+    if not match:
+        raise ValueError(f"'{value}' is not a duration. Write 90s, 30m or 8h")
+    return float(match[1]) * _SECONDS[match[2]]
 
-    secure: str | None = None
-    profile: str = "standard"
-    policy: Path | Policy = Policy()
-    max_delta_adr: float | None = Field(default=None, ge=0)
-    out: Path = DEFAULT_OUT
-    attacks: tuple[str, ...] | None = Field(default=None, min_length=1)
-    queries: str | None = Field(default=None, min_length=1)
-    tasks: tuple[str, ...] | None = Field(default=None, min_length=1)
-    limit: PositiveInt | None = None
-    data_dir: Path | None = None
+
+def _pairs(value: object) -> object:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple):
+        return value
+    pairs: dict[str, str] = {}
+    for name, _, path in (str(text).partition("=") for text in texts):
+        if not name or not path or name in pairs:
+            raise ValueError(f"give '{name}' once, as NAME=PATH")
+        pairs[name] = path
+    return pairs
+
+
+def _are_own_and_exist(value: dict[str, Path]) -> dict[str, Path]:
+    paths = {name: path.expanduser() for name, path in value.items()}
+    for name, path in paths.items():
+        if name in BUILT_IN_INPUTS:
+            raise ValueError(f"{name} has a flag of its own: --{name.replace('_', '-')}")
+        if not path.is_file() and not path.is_dir():
+            raise ValueError(f"{name}: there is no file or folder {path}")
+    return paths
+
+
+_DURATION = BeforeValidator(_seconds, json_schema_input_type=str | float)
+_PAIRS = BeforeValidator(_pairs, json_schema_input_type=Mapping[str, str | Path] | Sequence[str])
+_Model = Annotated[str | None, flag("MODEL"), OR_PATH]
+ProfileOrFile = Annotated[
+    str, flag("NAME|FILE", "Run this profile: quick, standard, thorough, paper, or a YAML file."), OR_PATH
+]
+
+
+class Options(flags.Flags):
+    secure: flags.Secure = None
+    profile: ProfileOrFile = "standard"
+    policy: PolicyOrFile = DEFAULT_POLICY
+    max_delta_adr: MaxDeltaAdr = None
+    out: flags.Folder = DEFAULT_OUT
+    """Keep the certificate and the work in this run folder. Give it again to resume."""
+    attacks: flags.Names = None
+    """Run only these attacks. Leaving out any of the profile's rules out PASS."""
+    queries: Annotated[str | None, flag("FILE|MIX", min_length=1), OR_PATH] = None
+    """Query the model with this file, or with a mix from 51k to 500k, in place of the default queries."""
+    tasks: flags.Tasks = None
+    limit: flags.Limit = None
+    data_dir: flags.DataDir = None
     precision: Literal["4bit", "bf16", "full"] = "4bit"
-    device: str | None = None
-    memory: PositiveFloat | None = Field(default=None, description="GB of the device that the audit may use.")
+    """Hold the public weights of each replica in this precision."""
+    device: Annotated[str | None, flag("D")] = None
+    """Run on cpu, cuda or cuda:N, or on several, as in cuda:0,cuda:1. A GPU is used if there is one."""
+    memory: flags.Memory = None
     executor: Literal["local", "ray"] = "local"
-    answer_cache: NonNegativeFloat | None = Field(
-        default=None, description="GB of disk for the victim's answers."
-    )
-    seed: NonNegativeInt = Field(default=0, lt=2**31)
+    """Run the trials on this machine, or on a Ray cluster."""
+    answer_cache: Annotated[float | None, flag("GB", ge=0)] = None
+    """Store at most this many gigabytes of the model's answers. The default is a quarter of the free disk."""
+    seed: flags.Seed = 0
     exhaustive: bool = False
-    time_limit: PositiveFloat | None = Field(
-        default=None, description="Seconds, or text such as 90s, 30m or 8h."
-    )
-    prior: str | None = None
-    previous_release: Path | None = None
-    members: Path | None = None
-    non_members: Path | None = None
-    reference: str | None = None
-    paraphraser: str | None = None
-    authors: Path | None = None
-    objectives: Path | None = None
-    input: dict[str, Path] = Field(default={}, description="Plug-ins' own inputs, or NAME=PATH texts.")
-    allow_code_exec: bool = False
-    allow_pickle: bool = False
-    trust_remote_code: bool = False
-    sign: Path | None = None
-
-    @field_validator("profile", "queries", "prior", "reference", "paraphraser", mode="before")
-    @classmethod
-    def _path_or_name(cls, value: object) -> object:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("attacks", "tasks", mode="before")
-    @classmethod
-    def _list(cls, value: object) -> object:
-        items = value.split(",") if isinstance(value, str) else value
-        if not isinstance(items, list | tuple):
-            return items
-        return tuple(dict.fromkeys(filter(None, (str(item).strip() for item in items))))
-
-    @field_validator("time_limit", mode="before")
-    @classmethod
-    def _duration(cls, value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", value.strip().lower())
-        if not match:
-            raise ValueError(f"'{value}' is not a duration. Write 90s, 30m or 8h")
-        return float(match[1]) * _SECONDS[match[2]]
-
-    @field_validator("data_dir", "previous_release")
-    @classmethod
-    def _exists(cls, value: Path | None) -> Path | None:
-        if value is not None and not value.is_dir():
-            raise ValueError(f"the folder {value} does not exist")
-        return value
-
-    @field_validator(*FILE_ATTACKS)
-    @classmethod
-    def _is_file(cls, value: Path | None) -> Path | None:
-        if value is not None and not value.is_file():
-            raise ValueError(
-                f"{value} is not a file" if value.exists() else f"the file {value} does not exist"
-            )
-        return value
-
-    @field_validator("input", mode="before")
-    @classmethod
-    def _pairs(cls, value: object) -> object:
-        texts = [value] if isinstance(value, str) else value
-        if not isinstance(texts, list | tuple):
-            return value
-        pairs: dict[str, str] = {}
-        for name, _, path in (str(text).partition("=") for text in texts):
-            if not name or not path or name in pairs:
-                raise ValueError(f"give '{name}' once, as NAME=PATH")
-            pairs[name] = path
-        return pairs
-
-    @field_validator("input")
-    @classmethod
-    def _are_own_and_exist(cls, value: dict[str, Path]) -> dict[str, Path]:
-        paths = {name: path.expanduser() for name, path in value.items()}
-        for name, path in paths.items():
-            if name in BUILT_IN_INPUTS:
-                raise ValueError(f"{name} has a flag of its own: --{name.replace('_', '-')}")
-            if not path.is_file() and not path.is_dir():
-                raise ValueError(f"{name}: there is no file or folder {path}")
-        return paths
+    """Go on after the first proven FAIL."""
+    time_limit: Annotated[float | None, flag("90s|30m|8h", gt=0), _DURATION] = None
+    """Stop after this long, ready to resume. In Python, a number is taken as seconds."""
+    prior: _Model = None
+    """Let the thief start from this public base model or sibling."""
+    previous_release: flags.PreviousRelease = None
+    members: flags.ExistingFile = None
+    """Run membership inference (mia) on these records, which the model trained on."""
+    non_members: flags.ExistingFile = None
+    """Compare the members with these similar records, which the model did not train on."""
+    reference: _Model = None
+    """Give membership inference this public base model. The default is the prior."""
+    paraphraser: _Model = None
+    """Let membership inference paraphrase with this T5 model. The default is google-t5/t5-base."""
+    authors: flags.ExistingFile = None
+    """Run attribute inference (aia) on these labelled authors, in place of synthetic ones."""
+    objectives: flags.ExistingFile = None
+    """Run prompt injection (autodan) with these objectives and seed prompts, in place of planted secrets."""
+    input: Annotated[dict[str, Path], flag("NAME=PATH"), _PAIRS, AfterValidator(_are_own_and_exist)] = {}
+    """Give a plug-in a file or folder of its own. Repeat the flag for each."""
+    allow_code_exec: flags.AllowCodeExec = False
+    allow_pickle: flags.AllowPickle = False
+    trust_remote_code: flags.TrustRemoteCode = False
+    sign: Annotated[Path | None, flag("KEY")] = None
+    """Sign the certificate with this private key."""
 
     @model_validator(mode="after")
     def _membership_is_whole(self) -> Self:
@@ -158,8 +139,7 @@ class Options(Record):
         return self.attacks is None or attack in self.attacks
 
     def resolved_policy(self) -> Policy:
-        policy = read_yaml(self.policy, Policy) if isinstance(self.policy, Path) else self.policy
-        return policy if self.max_delta_adr is None else policy.replace(max_delta_adr=self.max_delta_adr)
+        return load_policy(self.policy, self.max_delta_adr)
 
     def resolved_profile(self) -> Profile:
         """--queries and --tasks leave an opening screen as it is, unless it is the only stage."""

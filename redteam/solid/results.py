@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import Field, NonNegativeInt
 
 from redteam.data.mix import SELF_WRITTEN
+from redteam.flags import Flags
 from redteam.records import Record
 
 DD_SEEDS = (20, 42, 1234)
@@ -54,13 +55,16 @@ class Amplification(Record):
     layers: tuple[LayerError, ...]
 
 
-class Sampling(Record):
+class Sampling(Flags):
     """How distillation difficulty (DD) is measured. The defaults are those of `--secure solid`."""
 
     queries: str = Field(default=SELF_WRITTEN, min_length=1)
     samples: int = Field(default=16, ge=2)
+    """Measure distillation difficulty on this many rows."""
     max_tokens: int | None = Field(default=None, ge=4)
+    """Cut each of those rows to this many tokens. The default is 64, or 128 with --queries."""
     epsilon: float = Field(default=0.05, ge=0, lt=1)
+    """Accept a set of layers whose difficulty is within this share of the whole model's."""
     seed: NonNegativeInt = 0
     data_dir: Path | None = None
 

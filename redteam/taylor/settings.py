@@ -4,9 +4,11 @@ import math
 import re
 from fractions import Fraction
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
+from redteam.flags import Flags, flag
 from redteam.records import Record
 from redteam.release.partition import Partition
 from redteam.release.taylor.scheme import MAX_ORDER
@@ -18,19 +20,25 @@ MAX_KL = math.log1p(MAX_PERPLEXITY_RISE)
 """The same rise, as it would show on the model's own text."""
 
 
-class Settings(Record):
+class Settings(Flags):
     order: int = Field(default=8, ge=0, le=MAX_ORDER)
-    columns: str = Field(default="10%", coerce_numbers_to_str=True)
-    """In each layer: a count, or a share as 25% or 0.25."""
-    layers: str | None = None
-    """As in a SPEC. By default, every layer with an MLP that can be converted."""
+    """End the series at this power."""
+    columns: Annotated[str, flag("N|N%", coerce_numbers_to_str=True)] = "10%"
+    """Convert this many of each MLP's columns, as a count or as a share such as 25% or 0.25."""
+    layers: Annotated[str | None, flag("SPEC")] = None
+    """Convert these layers, as in 0-4,7 or top:8. The default is all that can be converted."""
     clamp: bool = True
-    calibration: Path | None = None
+    """Keep each unit within the range that calibration saw."""
+    calibration: Annotated[Path | None, flag("FILE")] = None
+    """Calibrate on this text or these queries. By default, the model writes some."""
     calibration_tokens: int = Field(default=8192, ge=MIN_TOKENS)
-    held_out: Path | None = None
+    """Calibrate on this many tokens."""
+    held_out: Annotated[Path | None, flag("FILE")] = None
+    """Measure quality on this text. By default, the model writes some."""
     held_out_tokens: int = Field(default=2048, ge=MIN_TOKENS)
-    device: str | None = None
-    seed: int = Field(default=0, ge=0)
+    """Measure quality on this many tokens."""
+    device: Annotated[str | None, flag("D", "Run on cpu, cuda or cuda:N.")] = None
+    seed: int = Field(default=0, ge=0, description="Write or sample the text with this seed.")
 
     @field_validator("columns")
     @classmethod

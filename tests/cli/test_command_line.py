@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from redteam import Certificate
+from redteam.api import checkpoints
 from redteam.cli import audit as demo
 from redteam.cli.app import run
 from tests import tiny
@@ -127,9 +128,11 @@ def test_attacks_are_listed_with_their_settings(capsys):
 
 
 def test_the_demo_runs_to_its_fail_and_explains_it(learned, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "MODEL", str(learned))
-    monkeypatch.setattr(demo, "PROFILE", str(tiny.write_profile(tmp_path / "profile", attacks=["skip"])))
-    monkeypatch.setattr(demo, "SPEC", "top:1")
+    monkeypatch.setattr(checkpoints, "DEMO_MODEL", str(learned))
+    monkeypatch.setattr(
+        checkpoints, "DEMO_PROFILE", str(tiny.write_profile(tmp_path / "profile", attacks=["skip"]))
+    )
+    monkeypatch.setattr(checkpoints, "DEMO_SPEC", "top:1")
     arguments = ["demo", "--out", str(tmp_path / "demo")]
     assert run(arguments) == 0
     printed = capsys.readouterr()
