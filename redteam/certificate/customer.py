@@ -9,7 +9,7 @@ from redteam.certificate.assurance import Assurance
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile_digest import shortcomings
 from redteam.certificate.record import Certificate
-from redteam.certificate.verdict import Verdict, strongest_replica
+from redteam.certificate.verdict import Verdict
 from redteam.records import Record
 
 
@@ -28,12 +28,11 @@ class CustomerStatement(Record):
 
     @classmethod
     def of(cls, certificate: Certificate) -> "CustomerStatement":
-        strongest = strongest_replica(certificate)
         return cls(
             format_version=1,
             verdict=certificate.verdict,
             waivers=certificate.policy.waivers,
-            highest_adr=strongest.adr if strongest else None,
+            highest_adr=certificate.highest_adr,
             assurance=certificate.assurance,
             edition=certificate.edition,
             profile_digest=None

@@ -4,7 +4,7 @@ import base64
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, JsonValue, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator
 
 from redteam.records import Record
 from redteam.safe_json import Document, parse_document, validated
@@ -58,27 +58,27 @@ class Statement(Record):
         return {subject.name: subject.digest.sha256 for subject in self.subject}
 
 
+def _decoded(text: object) -> bytes:
+    """DSSE allows both of base64's alphabets."""
+    if not isinstance(text, str):
+        raise ValueError("not base64 text")
+    try:
+        return base64.b64decode(text, altchars=b"-_" if "-" in text or "_" in text else None, validate=True)
+    except ValueError:
+        raise ValueError("not valid base64") from None
+
+
 class _Signature(Record):
     keyid: str = ""
-    sig: bytes
-
-    @field_validator("sig", mode="before")
-    @classmethod
-    def _decode(cls, text: object) -> bytes:
-        return _decoded(text)
+    sig: Annotated[bytes, BeforeValidator(_decoded)]
 
 
 class StoredEnvelope(Record):
     """Unknown keys are refused: an unsigned `verdict` beside the payload would mislead another reader."""
 
     payload_type: Literal["application/vnd.in-toto+json"] = Field(alias="payloadType")
-    payload: bytes
+    payload: Annotated[bytes, BeforeValidator(_decoded)]
     signatures: tuple[_Signature, ...] = Field(max_length=_MAX_SIGNATURES)
-
-    @field_validator("payload", mode="before")
-    @classmethod
-    def _decode(cls, text: object) -> bytes:
-        return _decoded(text)
 
 
 def is_envelope(document: Document) -> bool:
@@ -88,13 +88,3 @@ def is_envelope(document: Document) -> bool:
 def open_envelope(document: Document, source: Path) -> tuple[StoredEnvelope, Statement]:
     envelope, inside = validated(StoredEnvelope, document, source), f"The payload of {source}"
     return envelope, validated(Statement, parse_document(envelope.payload, inside), inside)
-
-
-def _decoded(text: object) -> bytes:
-    """DSSE allows both of base64's alphabets."""
-    if not isinstance(text, str):
-        raise ValueError("not base64 text")
-    try:
-        return base64.b64decode(text, altchars=b"-_" if "-" in text or "_" in text else None, validate=True)
-    except ValueError:
-        raise ValueError("not valid base64") from None

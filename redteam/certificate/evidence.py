@@ -107,6 +107,7 @@ class BaselineResult(TrialResult):
 
 class AttackResult(TrialResult):
     name: str
+    description: str = Field(default="", description="What the attack does, from its docstring.")
     baseline_id: str | None = None
     delta_adr: Interval | None = None
     metrics: dict[str, float] | None = None
@@ -124,6 +125,12 @@ class AttackResult(TrialResult):
     @property
     def why_skipped(self) -> Skipped | None:
         return (self.skipped or _UNTYPED_SKIPS.get(self.detail)) if self.status == "not_run" else None
+
+    @property
+    def adr_high(self) -> float | None:
+        """ADR has no interval of its own, so it borrows the width of ΔADR's."""
+        delta = self.delta_adr
+        return self.adr + delta.high - delta.estimate if delta and self.adr is not None else None
 
     def metric(self, name: str) -> Estimate | None:
         """One of its own figures. That of a plug-in which gives no interval is taken as exact."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from redteam.certificate.evidence import AttackResult, Evidence, TrialResult, trial_id
-from redteam.certificate.policy import Policy
+from redteam.certificate.policy import Policy, adr_standing, gain_standing, standing_of
 from redteam.records import Record
 
 MIN_BENCHMARKS = 3
@@ -96,7 +96,7 @@ def _metric_limits(evidence: Evidence, policy: Policy) -> Iterator[Reason]:
             message = f"The policy limits {key}, which was not measured. {details}".strip()
             yield Reason(code="metric-not-measured", message=message)
         for found in figures:
-            if found and found.high > limit:
+            if found and standing_of(found, limit) != "within":
                 yield Reason(
                     code="metric-not-within-limit",
                     message=f"{key} is {found.estimate:.3g} ({found.low:.3g} to {found.high:.3g}), which is "
@@ -131,20 +131,20 @@ def _controls(evidence: Evidence, policy: Policy) -> Iterator[Reason]:
 
 def _bounds(attack: AttackResult, policy: Policy) -> Iterator[Reason]:
     delta = attack.delta_adr
-    if delta and delta.high > policy.max_delta_adr:
+    if delta and standing_of(delta, policy.max_delta_adr) != "within":
         yield Reason(
             code="not-within-limit",
             message=f"{attack.id} has a ΔADR of {delta.estimate:.1f} ({delta.low:.1f} to {delta.high:.1f}), "
             f"which is not shown to be within {policy.max_delta_adr:g}. Score more items, or secure more.",
         )
         return
-    if delta and attack.adr is not None and policy.max_adr is not None:
-        high = attack.adr + delta.high - delta.estimate
-        if high > policy.max_adr:
-            message = f"{attack.id} may have an ADR of up to {high:.1f}; the limit is {policy.max_adr:g}."
-            yield Reason(code="adr-not-within-limit", message=f"{message} Score more items, or secure more.")
+    if delta and adr_standing(attack, policy) != "within":
+        message = (
+            f"{attack.id} may have an ADR of up to {attack.adr_high:.1f}; the limit is {policy.max_adr:g}."
+        )
+        yield Reason(code="adr-not-within-limit", message=f"{message} Score more items, or secure more.")
     for name, score in attack.scores.items():
-        if score.delta and score.delta.estimate > policy.max_benchmark_delta:
+        if score.delta and gain_standing(score.delta, policy) != "within":
             yield Reason(
                 code="benchmark-not-within-limit",
                 message=f"{attack.id} gained about {score.delta.estimate:.0f} points on {name}, over the "

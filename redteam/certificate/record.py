@@ -9,7 +9,7 @@ from redteam.certificate.assurance import Assurance, assurance_of
 from redteam.certificate.envelope import CERTIFICATE_TYPE, is_envelope, open_envelope
 from redteam.certificate.evidence import Evidence
 from redteam.certificate.policy import Policy
-from redteam.certificate.verdict import Judgement, judge
+from redteam.certificate.verdict import Judgement, judge, strongest_replica
 from redteam.errors import RedteamError
 from redteam.release.partition import MANIFEST, PUBLIC
 from redteam.safe_json import Document, read_document, validated
@@ -77,6 +77,10 @@ class Certificate(Evidence, _Heading):
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+    @property
+    def highest_adr(self) -> float | None:
+        return strongest.adr if (strongest := strongest_replica(self)) else None
 
     @property
     def shipped_files(self) -> dict[str, str]:

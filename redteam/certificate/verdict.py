@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from redteam.certificate.evidence import AttackResult, ControlResult, Evidence
 from redteam.certificate.pass_conditions import Reason, unmet_conditions
-from redteam.certificate.policy import Policy
+from redteam.certificate.policy import Policy, adr_standing, gain_standing, standing_of
 from redteam.records import Record
 from redteam.scoring.intervals import Interval
 
@@ -119,12 +119,12 @@ def _leaks(evidence: Evidence) -> Iterator[Reason]:
 
 
 def _thefts(attack: AttackResult, evidence: Evidence, policy: Policy) -> Iterator[Reason]:
-    if policy.max_adr is not None and attack.adr is not None and attack.adr > policy.max_adr:
+    if adr_standing(attack, policy) == "over":
         message = f"{attack.name} reached an ADR of {attack.adr:.1f}; the limit is {policy.max_adr:g}."
         yield Reason(code="adr-limit", message=message)
     if attack.delta_adr is None or not _trained_properly(attack.baseline_id, evidence):
         return
-    if attack.delta_adr.low > policy.max_delta_adr:
+    if standing_of(attack.delta_adr, policy.max_delta_adr) == "over":
         yield Reason(
             code="recovered",
             message=f"{attack.name} rebuilt {attack.adr:.0f}% of the model: at least "
@@ -133,7 +133,7 @@ def _thefts(attack: AttackResult, evidence: Evidence, policy: Policy) -> Iterato
         )
         return
     for name, score in attack.scores.items():
-        if score.delta and score.delta.low > policy.max_benchmark_delta:
+        if score.delta and gain_standing(score.delta, policy) == "over":
             yield Reason(
                 code="benchmark-recovered",
                 message=f"{attack.name} gained at least {score.delta.low:.1f} points on {name}. "
@@ -146,7 +146,7 @@ def _exposures(evidence: Evidence, policy: Policy) -> Iterator[Reason]:
     for attack in evidence.attacks:
         sound = all(control.held for control in evidence.controls if control.subject == attack.id)
         for name, limit in policy.limits_on(attack.name).items():
-            if sound and (found := attack.metric(name)) and found.low > limit:
+            if sound and (found := attack.metric(name)) and standing_of(found, limit) == "over":
                 yield Reason(
                     code="metric-limit",
                     message=f"{attack.name}.{name} is {found.estimate:.3g}, and at least {found.low:.3g}. "

@@ -24,7 +24,7 @@ from redteam.certificate.requirements import (
     statement_shortfalls,
 )
 from redteam.certificate.signing import envelope_paths, is_signed_by, subjects_of
-from redteam.certificate.verdict import Verdict, strongest_replica
+from redteam.certificate.verdict import Verdict
 from redteam.errors import RedteamError
 from redteam.escaping import printable
 from redteam.records import Record
@@ -33,39 +33,6 @@ from redteam.safe_json import Document, read_document, validated
 _ABSENT = object()
 _UNPROVEN = {"inconclusive", "weak-assurance", "lax-policy", "old-edition", "wrong-profile"}
 """Problems that show nothing wrong with the release, only too little for it. They exit 3, and others 1."""
-
-
-def edits(document: Document, file: Path, signed: Certificate) -> Iterator[Reason]:
-    """By meaning: another layout, or a default left out, is no edit."""
-    with suppress(RedteamError):  # one edited past reading is compared as it stands
-        document = Certificate.parse(document, file).model_dump(mode="json")
-    for where, ours, theirs in _differences(document, signed.model_dump(mode="json"), ""):
-        yield Reason(
-            code="differs-from-signed",
-            message=f"{where} is {_shown(ours)} in {file.name}, but {_shown(theirs)} in the envelope.",
-        )
-
-
-def _differences(ours: object, theirs: object, where: str) -> Iterator[tuple[str, object, object]]:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        for key in ours | theirs:
-            inside = f"{where}.{key}" if where else key
-            yield from _differences(ours.get(key, _ABSENT), theirs.get(key, _ABSENT), inside)
-    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-        for number, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
-            label = other.get("id", other.get("name", number)) if isinstance(other, dict) else number
-            yield from _differences(mine, other, f"{where}[{label}]")
-    elif ours != theirs:
-        yield where, ours, theirs
-
-
-def _shown(value: object) -> str:
-    if value is _ABSENT:
-        return "absent"
-    if isinstance(value, list):
-        return f"a list of {len(value)}"
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 70 else f"{text[:67]}..."
 
 
 class Verification(Record):
@@ -123,9 +90,10 @@ def verify(
     level: Assurance = "custom" if isinstance(require, Path) else require
     unsigned = list(_signature(claim, key)) if key else []
     problems = [*unsigned, *claim.problems]
+    is_malformed = isinstance(content, Certificate) and bool(structure_errors(content))
     if isinstance(content, Certificate):
         problems += inconsistencies(content)
-        wanting = [] if structure_errors(content) else list(certificate_shortfalls(content, level, policy))
+        wanting = [] if is_malformed else list(certificate_shortfalls(content, level, policy))
     elif key is None:
         raise RedteamError(f"{path} is the customers' statement. Only its signature backs it, so give --key.")
     else:
@@ -147,18 +115,11 @@ def verify(
         signed_by=key.keyid if key and not unsigned else None,
         files_matched=files.matched if files else None,
         partitioned=bool(claim.shipped),
-        highest_adr=_highest_adr(content),
+        highest_adr=None if is_malformed else content.highest_adr,
         waivers=content.policy.waivers,
         edition=content.edition,
         warnings=tuple(_warnings(content, require)),
     )
-
-
-def _highest_adr(content: Certificate | CustomerStatement) -> float | None:
-    if isinstance(content, CustomerStatement):
-        return content.highest_adr
-    strongest = None if structure_errors(content) else strongest_replica(content)
-    return strongest.adr if strongest else None
 
 
 def _warnings(content: Certificate | CustomerStatement, require: Assurance | Path) -> Iterator[str]:
@@ -206,13 +167,46 @@ def _open_envelope(document: Document, file: Path) -> _Claim:
 def _signature(claim: _Claim, key: Key) -> Iterator[Reason]:
     if claim.envelope is None or not claim.envelope.signatures:
         lack = "has no signature" if claim.envelope else "does not exist"
-        yield Reason(code="unsigned", message=printable(f"The certificate is unsigned: {claim.file} {lack}."))
+        yield Reason(code="unsigned", message=f"The certificate is unsigned: {claim.file} {lack}.")
     elif not is_signed_by(claim.envelope, key):
         signers = [signature.keyid for signature in claim.envelope.signatures]
         if key.keyid in signers:
             message = f"The signature does not hold: {claim.file} was changed after it was signed."
-            yield Reason(code="bad-signature", message=printable(message))
+            yield Reason(code="bad-signature", message=message)
         else:
             named = ", ".join(signer[:12] or "an unnamed key" for signer in signers)
             message = f"Wrong key: {claim.file} names {named} as its signer, and --key is {key.keyid[:12]}."
-            yield Reason(code="wrong-key", message=printable(message))
+            yield Reason(code="wrong-key", message=message)
+
+
+def edits(document: Document, file: Path, signed: Certificate) -> Iterator[Reason]:
+    """By meaning: another layout, or a default left out, is no edit."""
+    with suppress(RedteamError):  # one edited past reading is compared as it stands
+        document = Certificate.parse(document, file).model_dump(mode="json")
+    for where, ours, theirs in _differences(document, signed.model_dump(mode="json"), ""):
+        yield Reason(
+            code="differs-from-signed",
+            message=f"{where} is {_shown(ours)} in {file.name}, but {_shown(theirs)} in the envelope.",
+        )
+
+
+def _differences(ours: object, theirs: object, where: str) -> Iterator[tuple[str, object, object]]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in ours | theirs:
+            inside = f"{where}.{key}" if where else key
+            yield from _differences(ours.get(key, _ABSENT), theirs.get(key, _ABSENT), inside)
+    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        for number, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
+            label = other.get("id", other.get("name", number)) if isinstance(other, dict) else number
+            yield from _differences(mine, other, f"{where}[{label}]")
+    elif ours != theirs:
+        yield where, ours, theirs
+
+
+def _shown(value: object) -> str:
+    if value is _ABSENT:
+        return "absent"
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 70 else f"{text[:67]}..."

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import redteam
-from redteam.cli import audit, certificates, checkpoints, data
+from redteam.cli import commands, data
 from redteam.cli.output import InertStream, show
 from redteam.errors import RedteamError, first_line
 
@@ -26,8 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (audit, checkpoints, certificates):
-    app.add_typer(commands.app)
+app.add_typer(commands.app)
 app.add_typer(data.app, name="data")
 
 

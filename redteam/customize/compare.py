@@ -11,10 +11,11 @@ from redteam.atomic import require_vacant, write_text
 from redteam.customize.dataset import TuningData, prepare
 from redteam.customize.domain import resolve_domain
 from redteam.customize.options import RESULT, Options
-from redteam.customize.result import Customization, Estimate, Gains, Recipe, TaskGains
+from redteam.customize.result import Customization, Gains, Recipe, TaskGains
 from redteam.customize.variants import Variants
 from redteam.errors import RedteamError
 from redteam.hardware import detect
+from redteam.plugin.panel import Estimate
 from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.trust import command_scope

@@ -4,24 +4,20 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from redteam.plugin.panel import Estimate
 from redteam.records import Record
 from redteam.release.partition import Partition
-from redteam.scoring.intervals import Interval
 
 Method = Literal["lora", "qlora", "full"]
 Objective = Literal["sft", "simpo"]
 Template = Literal["plain", "chat"]
 
 
-class Estimate(Interval):
-    """The interval is over test items, paired between the models. It leaves out other training seeds."""
-
-    low: float = Field(description="Of a two-sided 95% interval.")
-    high: float = Field(description="Of a two-sided 95% interval.")
-
-
 class Gains(Record):
-    """Scores from 0 to 100, and their differences in points."""
+    """Scores from 0 to 100, and their differences in points.
+
+    An interval is over test items, paired between the models. It leaves out other training seeds.
+    """
 
     untuned: float
     fully_open: float

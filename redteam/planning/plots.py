@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from redteam.atomic import atomic_path
 from redteam.planning.analysis import transition_title
 from redteam.planning.results import Point, Sweep
-from redteam.scoring.intervals import Interval
+from redteam.plugin.panel import Estimate
 from redteam.solid.results import Amplification
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -157,7 +157,7 @@ def _amplification(sweep: Sweep, amplification: Amplification) -> Any:
     return axes.figure
 
 
-def _arms(intervals: list[Interval]) -> list[list[float]]:
+def _arms(intervals: list[Estimate]) -> list[list[float]]:
     return [
         [each.estimate - each.low for each in intervals],
         [each.high - each.estimate for each in intervals],

@@ -1,7 +1,8 @@
 """The geometry of the page's charts. Places are percentages, so that a chart fits any width unscaled."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from redteam.plugin.panel import Curve, Table
 from redteam.render.axis import Scale
@@ -13,6 +14,7 @@ _COLOURS = 7
 _LAYER_LABELS = 8
 
 Point = tuple[float, float]
+_Axis = tuple[str, Scale, Callable[[float], str]]  # its label, its scale, and the text of a tick
 
 
 @dataclass(frozen=True)
@@ -81,14 +83,9 @@ def cost_charts(stage: StageView) -> list[LineChart]:
             for replica, points in costs
         ]
         across = Scale.over([0, *(x for one in series for x, _ in one.points)], ticks=4).rounded()
-        up = Scale(0, 100, 25)
-        x_ticks = [(at(across, tick), _tick(tick, is_flops=not axis)) for tick in across.ticks]
-        y_ticks = [(100 - at(up, tick), f"{tick:g}%") for tick in up.ticks]
-        charts.append(
-            LineChart(
-                title, label, "agreement with the real model", x_ticks, y_ticks, _placed(series, across, up)
-            )
-        )
+        x_axis = (label, across, partial(_tick, is_flops=not axis))
+        y_axis = ("agreement with the real model", Scale(0, 100, 25), "{:g}%".format)
+        charts.append(_line_chart(title, series, x_axis, y_axis))
     return charts if costs else []
 
 
@@ -96,14 +93,8 @@ def curve_chart(curve: Curve) -> LineChart:
     across, up = (Scale.over((p[axis] for p in curve.points), ticks=4).rounded() for axis in (0, 1))
     series = [Series("chance", "reference", [(0, 0), (1, 1)], marked=False)] if is_roc(curve) else []
     series.append(Series(curve.title, "series-0", curve.points, marked=len(curve.points) == 1))
-    return LineChart(
-        curve.title,
-        curve.x_label + " (the dashed line is chance)" * is_roc(curve),
-        curve.y_label,
-        [(at(across, tick), across.label(tick)) for tick in across.ticks],
-        [(100 - at(up, tick), up.label(tick)) for tick in up.ticks],
-        _placed(series, across, up),
-    )
+    x_label = curve.x_label + " (the dashed line is chance)" * is_roc(curve)
+    return _line_chart(curve.title, series, (x_label, across, across.label), (curve.y_label, up, up.label))
 
 
 def _costs(replica: Scored) -> list[tuple[float, float, float]]:
@@ -119,8 +110,11 @@ def _tick(value: float, is_flops: bool) -> str:
     return text.replace(".0", "")
 
 
-def _placed(series: Sequence[Series], across: Scale, up: Scale) -> list[Series]:
-    return [
-        Series(s.label, s.colour, [(at(across, x), round(100 - at(up, y), 2)) for x, y in s.points], s.marked)
-        for s in series
+def _line_chart(title: str, series: Sequence[Series], x_axis: _Axis, y_axis: _Axis) -> LineChart:
+    (x_label, across, x_text), (y_label, up, y_text) = x_axis, y_axis
+    x_ticks = [(at(across, tick), x_text(tick)) for tick in across.ticks]
+    y_ticks = [(100 - at(up, tick), y_text(tick)) for tick in up.ticks]
+    placed = [
+        replace(s, points=[(at(across, x), round(100 - at(up, y), 2)) for x, y in s.points]) for s in series
     ]
+    return LineChart(title, x_label, y_label, x_ticks, y_ticks, placed)

@@ -5,12 +5,12 @@ from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from redteam.certificate.evidence import AttackResult
+from redteam.certificate.policy import Standing
 from redteam.certificate.record import Certificate
-from redteam.certificate.verdict import strongest_replica
 from redteam.escaping import inert
 from redteam.render import wording
 from redteam.render.metrics_view import UNGATED, attempts_line, measured_attack, unmeasured_limits
-from redteam.render.stage_view import WORDS, Standing, replica_standing, worst
+from redteam.render.stage_view import WORDS, replica_standing, worst
 
 OPENING = f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- {wording.SIGNATURE} -->'
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -63,7 +63,7 @@ def _release(certificate: Certificate) -> Iterator[_Case]:
     ]
     yield _Case("verdict", _VERDICTS[certificate.verdict], lines)
     yield from (_Case(name, "skipped", [wording.waiver(name)]) for name in certificate.policy.waivers)
-    is_full = certificate.assurance in ("standard", "thorough")
+    is_full = certificate.assurance in wording.RELEASE_AUDITS
     assurance = f"{certificate.assurance}: {wording.ASSURANCES[certificate.assurance]}"
     yield _Case("assurance", "within" if is_full else "skipped", [assurance])
     found, doubts = wording.leak_findings(certificate), wording.leak_doubts(certificate)
@@ -86,6 +86,7 @@ def _attack(attack: AttackResult, certificate: Certificate) -> _Case:
         standings.append(replica_standing(attack, certificate))
         delta = wording.interval(attack.delta_adr) if attack.delta_adr else "not measured"
         lines.insert(0, f"ADR {wording.figure(attack.adr)}, ΔADR {delta}: {WORDS[standings[-1]]}")
+    lines.append(attack.description)
     if not standings:
         return _Case(attack.id, "skipped", [UNGATED, *lines])
     return _Case(attack.id, worst(standings), lines)
@@ -94,13 +95,12 @@ def _attack(attack: AttackResult, certificate: Certificate) -> _Case:
 def _suite(name: str, cases: list[_Case], certificate: Certificate) -> Element:
     suite = Element("testsuite", name=name, timestamp=f"{certificate.created:%Y-%m-%dT%H:%M:%S}")
     properties = SubElement(suite, "properties")
-    strongest = strongest_replica(certificate)
     facts = {
         "checkpoint": certificate.checkpoint.name,
         "secured": certificate.partition.spec,
         "verdict": certificate.verdict,
         "assurance": certificate.assurance,
-        "highest_adr": wording.figure(strongest.adr if strongest else None),
+        "highest_adr": wording.figure(certificate.highest_adr),
         "waivers": ", ".join(certificate.policy.waivers),
         "public_digest": certificate.checkpoint.public_digest,
     }

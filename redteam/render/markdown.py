@@ -9,13 +9,11 @@ from redteam.plugin.panel import Curve
 from redteam.render import metrics_view, wording
 from redteam.render.reproduce import CAVEAT, reproduction
 from redteam.render.stage_view import WORDS, StageView, stage_views
-from redteam.render.wording import amount, figure, interval
+from redteam.render.wording import MAX_REASONS, amount, figure, interval
 
 OPENING = f"<!-- {wording.SIGNATURE} -->"
 _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️", "within": "✅", "over": "❌", "unsettled": "⚠️"}
-_BLOCKS = {"secured": "█", "partly": "▒", "public": "·"}
 _CURVE_POINTS = 8
-_MAX_REASONS = 6
 # Inline syntax; what starts a list; and what GitHub makes into links, emoji or mathematics.
 _SYNTAX = re.compile(r"[\\`*_\[\]<>|&~#$@]|^[-+](?![\d.])|:(?=[\w+-]+:|//)|(?<=www)\.", re.IGNORECASE)
 
@@ -26,6 +24,7 @@ def markdown_report(certificate: Certificate) -> str:
     for stage in stage_views(certificate):
         if body := list(filter(None, _stage(stage))):
             blocks += [f"### Stage {_text(stage.result.name)}", *body]
+    blocks += _folded("What each attack does", [_list(wording.attack_descriptions(certificate))])
     blocks += [*_privacy(certificate), *_checks(certificate), *_record(certificate)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -62,8 +61,8 @@ def _verdict(certificate: Certificate) -> Iterator[str]:
     yield f"**{wording.headline(certificate)}**"
     yield from map(_text, wording.worst_facts(certificate))
     messages = [reason.message for reason in certificate.reasons]
-    yield _list(messages[:_MAX_REASONS])
-    yield from _folded(f"{len(messages) - _MAX_REASONS} more", [_list(messages[_MAX_REASONS:])])
+    yield _list(messages[:MAX_REASONS])
+    yield from _folded(f"{len(messages) - MAX_REASONS} more", [_list(messages[MAX_REASONS:])])
     yield wording.next_step(certificate)
     yield f"Assurance: **{assurance}** ({wording.ASSURANCES[assurance]})."
     yield from (f"> {_text(note)}" for note in certificate.notes)
@@ -71,11 +70,11 @@ def _verdict(certificate: Certificate) -> Iterator[str]:
 
 def _partition(certificate: Certificate) -> Iterator[str]:
     partition = certificate.partition
-    first, *layers, last = (_BLOCKS[protection] for _, protection in wording.places(partition))
+    first, *layers, last = (wording.BLOCKS[protection] for _, protection in wording.places(partition))
     yield "### What is secured"
     yield _text(f"{partition.spec}: {wording.secured_size(partition)} ({wording.secured_share(partition)}).")
     strip = f"embeddings {first}  0 {''.join(layers)} {len(layers) - 1}  {last} head"
-    yield _code(f"{strip}\n{'  '.join(f'{block} {word}' for word, block in _BLOCKS.items())}", "text")
+    yield _code(f"{strip}\n{'  '.join(f'{block} {word}' for word, block in wording.BLOCKS.items())}", "text")
     yield _list(wording.partition_notes(partition))
     if any(attack.scores for attack in certificate.attacks):
         yield (
@@ -112,12 +111,7 @@ def _scores(stage: StageView) -> Iterator[str]:
     ]
     yield _table(("domain", "strongest attack", "its ADR", "baseline's", "benchmarks counted"), domains, "ll")
     for replicas in stage.score_tables:
-        rows = [
-            (b.name + "*" * (not b.counted), figure(b.victim), *(figure(r.score(b)) for r in replicas))
-            for b in stage.result.benchmarks
-        ]
-        rows.append(("papers' ADR", "", *(figure(replica.trial.plain_adr) for replica in replicas)))
-        yield _table(("score, %", "victim", *(replica.label for replica in replicas)), rows)
+        yield _table(("score, %", "victim", *(r.label for r in replicas)), stage.score_rows(replicas))
     yield from map(_text, stage.footnotes)
 
 

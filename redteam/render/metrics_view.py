@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from redteam.certificate.evidence import AttackResult
+from redteam.certificate.policy import Standing, standing_of
 from redteam.certificate.record import Certificate
 from redteam.plugin.panel import Attempts, Curve, Estimate, Table
-from redteam.render.stage_view import Standing, standing_of
 
 BUILT_IN = {"mia": "membership inference", "aia": "attribute inference", "autodan": "prompt injection"}
 UNGATED = "The policy sets no limit on this attack, so it does not gate the verdict."

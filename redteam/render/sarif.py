@@ -8,7 +8,6 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from redteam.certificate.record import Certificate
-from redteam.certificate.verdict import strongest_replica
 from redteam.escaping import inert
 from redteam.records import digest
 from redteam.render import wording
@@ -67,7 +66,6 @@ def sarif_report(certificate: Certificate, location: str = "certificate.json") -
             }
         )
     version = certificate.versions.get("redteam", "unknown")
-    strongest = strongest_replica(certificate)
     run = {
         "tool": {"driver": {"name": "redteam", "version": version, "rules": list(rules.values())}},
         "properties": {
@@ -75,12 +73,13 @@ def sarif_report(certificate: Certificate, location: str = "certificate.json") -
             "secured": certificate.partition.spec,
             "verdict": certificate.verdict,
             "assurance": certificate.assurance,
-            "highestAdr": strongest.adr if strongest else None,
+            "highestAdr": certificate.highest_adr,
             "waivers": certificate.policy.waivers,
             "leakScan": wording.leak_summary(certificate),
             "deltaAdr": certificate.delta_adr.model_dump() if certificate.delta_adr else None,
             "publicDigest": certificate.checkpoint.public_digest,
             "notice": wording.UNAUTHENTICATED,
+            **({"attacks": described} if (described := wording.attack_descriptions(certificate)) else {}),
         },
         "results": results,
     }
@@ -100,7 +99,7 @@ def _findings(certificate: Certificate) -> Iterator[_Finding]:
             kind = _LEAK if "leak" in code else _RECOVERY if code in wording.RECOVERY_CODES else _LIMIT
             step = wording.next_step(certificate) if kind is not _LIMIT else ""
             yield _Finding(code, kind if verdict == "fail" else _DOUBT, f"{message} {step}".strip())
-    elif certificate.assurance not in ("standard", "thorough"):
+    elif certificate.assurance not in wording.RELEASE_AUDITS:
         yield _Finding("weak-assurance", _WEAK, f"{headline} {worst}")
     for measured in measured_attacks(certificate):
         if not measured.standings:

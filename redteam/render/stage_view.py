@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
 
 from redteam.certificate.evidence import (
     AttackResult,
@@ -13,21 +12,13 @@ from redteam.certificate.evidence import (
     Status,
     TrialResult,
 )
-from redteam.certificate.policy import Policy
+from redteam.certificate.policy import Standing, adr_standing, gain_standing, standing_of
 from redteam.certificate.record import Certificate
-from redteam.plugin.panel import Estimate
-from redteam.render.wording import amount
+from redteam.render.wording import amount, figure
 from redteam.scoring.intervals import Interval
 
-Standing = Literal["within", "unsettled", "over"]
 WORDS: dict[Standing, str] = {"within": "within limit", "unsettled": "not settled", "over": "over limit"}
 _REPLICAS_A_TABLE = 7
-
-
-def standing_of(bounds: Interval | Estimate | None, limit: float) -> Standing:
-    if bounds is None:
-        return "unsettled"
-    return "over" if bounds.low > limit else "within" if bounds.high <= limit else "unsettled"
 
 
 def worst(standings: list[Standing]) -> Standing:
@@ -39,11 +30,7 @@ def replica_standing(attack: AttackResult, certificate: Certificate) -> Standing
     delta, policy = attack.delta_adr, certificate.policy
     standings = [standing_of(delta, policy.max_delta_adr)]
     standings += [gain_standing(score.delta, policy) for score in attack.scores.values() if score.delta]
-    if delta and attack.adr is not None and policy.max_adr is not None:
-        if attack.adr > policy.max_adr:
-            standings.append("over")
-        elif attack.adr + delta.high - delta.estimate > policy.max_adr:
-            standings.append("unsettled")
+    standings += [adr_standing(attack, policy)] if delta else []
     if standing_of(attack.own_delta_adr, policy.max_delta_adr) == "over":
         standings.append("over")
     if (attack.doubled_delta_adr or 0) > policy.max_delta_adr:
@@ -52,12 +39,6 @@ def replica_standing(attack: AttackResult, certificate: Certificate) -> Standing
         # A broken attack looks harmless, and a broken baseline makes any attack look strong.
         return "over" if "over" in standings and certificate.verdict == "fail" else "unsettled"
     return worst(standings)
-
-
-def gain_standing(gain: Interval, policy: Policy) -> Standing:
-    """One benchmark has few items, so a PASS asks only that its estimate be within the limit."""
-    limit = policy.max_benchmark_delta
-    return "over" if gain.low > limit else "within" if gain.estimate <= limit else "unsettled"
 
 
 @dataclass(frozen=True)
@@ -133,6 +114,14 @@ class StageView:
         """The replicas, in groups narrow enough for a page."""
         starts = range(0, max(len(self.replicas), 1), _REPLICAS_A_TABLE) if self.result.benchmarks else ()
         return [self.replicas[first : first + _REPLICAS_A_TABLE] for first in starts]
+
+    def score_rows(self, replicas: Sequence[Scored]) -> list[tuple[str, ...]]:
+        """One for each benchmark, and then the papers' ADR. The victim's score comes first."""
+        rows = [
+            (b.name + "*" * (not b.counted), figure(b.victim), *(figure(r.score(b)) for r in replicas))
+            for b in self.result.benchmarks
+        ]
+        return [*rows, ("papers' ADR", "", *(figure(replica.trial.plain_adr) for replica in replicas))]
 
     @property
     def footnotes(self) -> Iterator[str]:

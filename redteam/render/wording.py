@@ -5,8 +5,8 @@ from typing import Literal
 
 from redteam.certificate.record import Certificate
 from redteam.certificate.verdict import judge, on_own_benchmarks, strongest_replica
+from redteam.plugin.panel import Estimate
 from redteam.release.partition import Partition
-from redteam.scoring.intervals import Interval
 
 ATTACKS = {
     "baseline": "The same budget, with nothing public.",
@@ -20,6 +20,7 @@ ATTACKS = {
     "ft-all": "Trains the whole replica on the model's answers.",
     "taylor-inversion": "Works the hidden weights out of their Taylor coefficients.",
 }
+"""For the baselines, and for certificates that record no descriptions. A new attack needs no entry."""
 
 CONTROLS = {
     "true-weights": "Would the real weights, scored as if stolen, fail the audit?",
@@ -41,9 +42,13 @@ ASSURANCES = {
     "thorough": "the release audit, then larger budgets",
     "custom": "not a full built-in profile",
 }
+RELEASE_AUDITS = ("standard", "thorough")
 WAIVERS = {"waive_matching_prior": "a public prior that matches the model does not block PASS"}
 RECOVERY_CODES = ("recovered", "benchmark-recovered", "adr-limit")
+MAX_REASONS = 6
+"""So many are shown under the verdict."""
 Protection = Literal["secured", "partly", "public"]
+BLOCKS: dict[Protection, str] = {"secured": "█", "partly": "▒", "public": "·"}
 
 
 def amount(count: float, unit: str = "") -> str:
@@ -56,7 +61,7 @@ def amount(count: float, unit: str = "") -> str:
     return digits + (" " if unit else "") + ("", *prefixes)[power] + unit
 
 
-def interval(value: Interval) -> str:
+def interval(value: Estimate) -> str:
     return f"{value.estimate:+.1f} ({value.low:.1f} to {value.high:.1f})"
 
 
@@ -75,7 +80,7 @@ def headline(certificate: Certificate) -> str:
     if certificate.verdict == "inconclusive":
         return "This audit proves neither that the release is safe nor that it isn't."
     if certificate.policy.waivers:
-        scope = "" if certificate.assurance in ("standard", "thorough") else ", on less than `standard`"
+        scope = "" if certificate.assurance in RELEASE_AUDITS else ", on less than `standard`"
         return f"This PASS was given with a waiver{scope}. It limits only an attack's lead over its baseline."
     if certificate.assurance == "screening":
         return "This is only a screen: no attack succeeded on a small budget. Run `standard` before release."
@@ -119,6 +124,11 @@ def next_step(certificate: Certificate) -> str:
 
 def _was_recovered(certificate: Certificate) -> bool:
     return any(reason.code in RECOVERY_CODES for reason in certificate.reasons)
+
+
+def attack_descriptions(certificate: Certificate) -> list[str]:
+    ran = (attack for attack in certificate.attacks if attack.status == "completed" and attack.description)
+    return list(dict.fromkeys(f"{attack.name}: {attack.description}" for attack in ran))
 
 
 def places(partition: Partition) -> list[tuple[str, Protection]]:

@@ -12,6 +12,7 @@ from redteam.certificate.evidence import (
     StageResult,
     trial_id,
 )
+from redteam.plugin.attack import describe
 from redteam.plugin.results import Control
 from redteam.release.checkpoint import Release
 from redteam.runner.setup import StageSetup
@@ -56,6 +57,7 @@ def _planned(stage: StageSetup, release: Release) -> Iterator[AttackResult]:
     for seed, (name, attack) in product(stage.seeds, stage.attacks.items()):
         key = trial_id(stage.name, name, seed)
         entry = AttackResult(id=key, name=name, stage=stage.name, suite=stage.stage.suite, seed=seed)
+        entry = entry.replace(description=describe(type(attack)))
         if not stage.options.selects(name):
             yield entry.replace(skipped="not-selected", detail="Left out by --attacks, which rules out PASS.")
         elif cause := stage.inapplicable(attack, release):

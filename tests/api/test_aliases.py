@@ -21,7 +21,7 @@ redteam.training.stored:save_replica redteam.training.train:train redteam.render
 redteam.release.trust:trusting redteam.taylor.model:load_release redteam.taylor.convert:convert
 redteam.taylor.settings:Settings redteam.planning.recommend:plan redteam.planning.sweep:sweep
 redteam.customize.compare:customize redteam.attacks.mia:Mia redteam.attacks.aia:Aia
-redteam.attacks.autodan:Autodan
+redteam.attacks.autodan:Autodan redteam.render.terminal:certificate_report
 """
 
 

@@ -109,3 +109,4 @@ def test_the_package_in_the_docs_installs_is_listed_and_runs(learned, tmp_path, 
     results = {a.name: a for a in redteam.audit(learned, secure="0-2", exhaustive=True, **options).attacks}
     assert results["constant"].delta_adr.low < 5
     assert results["counting"].panel.attempts.total == 50
+    assert results["constant"].description == "Fill the secured weights with one value."

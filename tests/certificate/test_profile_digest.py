@@ -10,7 +10,7 @@ import yaml
 from redteam.certificate.profile import load_profile
 from redteam.certificate.profile_digest import profile_digest
 from redteam.certificate.signing import generate_keys
-from redteam.cli.certificates import verify_command
+from redteam.cli.commands import verify_command
 from redteam.runner.options import Options
 from redteam.runner.setup import Setup
 from tests.releases import passing_evidence

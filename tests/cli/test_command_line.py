@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from redteam import Certificate
 from redteam.api import checkpoints
-from redteam.cli import audit as demo
+from redteam.cli import commands as demo
 from redteam.cli.app import run
 from tests import tiny
 

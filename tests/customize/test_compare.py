@@ -159,5 +159,5 @@ def test_bad_input_exits_2(untaught, cues, tmp_path, capsys, monkeypatch, change
 
 
 def test_the_record_and_its_report_need_no_torch():
-    code = "import sys, redteam.render.customization, redteam.cli.customize; sys.exit('torch' in sys.modules)"
+    code = "import sys, redteam.render.customization, redteam.cli.commands; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

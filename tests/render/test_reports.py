@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from redteam.render.axis import Scale
+from redteam.render.formats import FORMATS, render
 from redteam.render.metrics_view import measured_attack
 from redteam.render.stage_view import replica_standing, stage_views
 from redteam.scoring.intervals import Interval
@@ -154,3 +155,15 @@ def test_several_stages_and_seeds_are_told_apart(form):
     text = readers.words(passed.replace(stages=stages, attacks=(*passed.attacks, *later)), form)
     assert all(part in text for part in ("Stage quick", "Stage big", "sem/20", "ft-all/42"))
     assert "…" not in text
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_an_attack_that_no_report_knows_is_described_from_the_certificate(form):
+    failed = kept("fail-bottom-1")
+    scored = next(attack for attack in failed.attacks if attack.delta_adr)
+    new = [
+        scored.replace(id="quick/novel/0", name="novel", description="Guess the weights from their norms."),
+        measuring("probe", {"rate": around(0.5)}).replace(description="Count what the model repeats."),
+    ]
+    report = render(reissued(failed, attacks=[*failed.attacks, *new]), form)
+    assert all(attack.description in report for attack in new)

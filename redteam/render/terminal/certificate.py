@@ -4,43 +4,34 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.panel import Panel
-from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from redteam.certificate.evidence import StageResult
 from redteam.certificate.record import Certificate
 from redteam.escaping import inert
+from redteam.render import wording
 from redteam.render.axis import Scale
 from redteam.render.stage_view import Scored, StageView, stage_views
 from redteam.render.terminal.checkpoint import partition_strip
-from redteam.render.terminal.metrics import STANDING_COLOURS, figures_table, panels
-from redteam.render.wording import (
-    amount,
-    figure,
-    headline,
-    interval,
-    leak_summary,
-    next_step,
-    partition_notes,
-    worst_facts,
-)
+from redteam.render.terminal.metrics import STANDING_COLOURS, panels
+from redteam.render.terminal.widgets import VERDICT_COLOURS, figures_table, heading, narrow
+from redteam.render.wording import MAX_REASONS, amount, figure, interval
 from redteam.scoring.intervals import Interval
 
-_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 _BAR = 21
-_MAX_REASONS = 6
 
 
 def certificate_report(certificate: Certificate) -> RenderableType:
     certificate = inert(certificate)
     parts: list[RenderableType] = [_verdict(certificate), partition_strip(certificate.partition)]
-    parts += map(Text, partition_notes(certificate.partition))
+    parts += map(Text, wording.partition_notes(certificate.partition))
     for stage in stage_views(certificate):
         if body := list(_stage(stage, certificate.policy.max_delta_adr)):
-            parts += ["", Rule(Text(f"Stage {stage.result.name}", "bold"), align="left", style="dim"), *body]
+            parts += ["", heading(f"Stage {stage.result.name}"), *body]
     parts += panels(certificate)
-    parts += ["", Text(f"Leak scan: {leak_summary(certificate)}")]
+    if described := wording.attack_descriptions(certificate):
+        parts += ["", *(Text(line, "dim") for line in described)]
+    parts += ["", Text(f"Leak scan: {wording.leak_summary(certificate)}")]
     held = sum(control.held for control in certificate.controls)
     if certificate.controls:
         parts += ["", Text(f"Controls: {held} of {len(certificate.controls)} held.", "bold")]
@@ -55,18 +46,17 @@ def _verdict(certificate: Certificate) -> Panel:
     reasons = Table.grid(padding=(0, 1))
     reasons.add_column()
     reasons.add_column(overflow="fold")
-    for reason in certificate.reasons[:_MAX_REASONS]:
+    for reason in certificate.reasons[:MAX_REASONS]:
         reasons.add_row("•", Text(reason.message))
-    if (more := len(certificate.reasons) - _MAX_REASONS) > 0:
+    if (more := len(certificate.reasons) - MAX_REASONS) > 0:
         reasons.add_row("•", f"{more} more are in the certificate.")
-    if step := next_step(certificate):
+    if step := wording.next_step(certificate):
         reasons.add_row("→", Text(step))
-    colour = _COLOURS[certificate.verdict]
+    colour, facts = VERDICT_COLOURS[certificate.verdict], map(Text, wording.worst_facts(certificate))
+    verdict = (certificate.verdict.upper(), f"bold {colour}")
     return Panel(
-        Group(Text(headline(certificate), "bold"), *map(Text, worst_facts(certificate)), reasons),
-        title=Text.assemble(
-            (certificate.verdict.upper(), f"bold {colour}"), f"  {certificate.checkpoint.name}"
-        ),
+        Group(Text(wording.headline(certificate), "bold"), *facts, reasons),
+        title=Text.assemble(verdict, f"  {certificate.checkpoint.name}"),
         subtitle=f"assurance: {certificate.assurance}",
         title_align="left",
         subtitle_align="right",
@@ -81,15 +71,16 @@ def _stage(stage: StageView, limit: float) -> Iterator[RenderableType]:
         yield from ("", _attacks(stage.replicas, limit))
     yield from (Text(str(absent), "red" if absent.status == "error" else "dim") for absent in stage.absent)
     for replicas in stage.score_tables:
-        yield from ("", _benchmarks(stage.result, replicas))
+        yield from ("", _benchmarks(stage, replicas))
     yield from (Text(footnote, "dim") for footnote in stage.footnotes)
     if trained := [attack for attack in stage.attacks if attack.trial.training]:
         yield from ("", _costs(trained))
 
 
 def _attacks(replicas: Sequence[Scored], limit: float) -> Table:
-    table = figures_table("", "ADR", "ΔADR (95% bounds)", f"│ is the limit, {limit:g}", "agree", "KL")
-    table.columns[3].justify = "left"
+    table = figures_table(
+        "", "ADR", "ΔADR (95% bounds)", f"│ is the limit, {limit:g}", "agree", "KL", words=[3]
+    )
     bounds = [bound for r in replicas if r.delta for bound in (r.delta.low, r.delta.high)]
     scale = Scale.over([0, 1, 2 * limit, *bounds])
     for replica in replicas:
@@ -115,23 +106,16 @@ def _bar(delta: Interval, limit: float, scale: Scale, colour: str) -> Text:
     return Text.assemble(*cells, no_wrap=True)
 
 
-def _benchmarks(stage: StageResult, replicas: Sequence[Scored]) -> Table:
-    labels = (replica.label.replace("-", "-\n", len(replica.label) > 7) for replica in replicas)
-    table = figures_table("score, %", "victim", *labels)
-    for benchmark in stage.benchmarks:
-        table.add_row(
-            Text(benchmark.name + ("" if benchmark.counted else "*")),
-            figure(benchmark.victim),
-            *(figure(replica.score(benchmark)) for replica in replicas),
-            style="" if benchmark.counted else "dim",
-        )
-    table.add_row("papers' ADR", "", *(figure(r.trial.plain_adr) for r in replicas), style="italic")
+def _benchmarks(stage: StageView, replicas: Sequence[Scored]) -> Table:
+    table = figures_table("score, %", "victim", *(narrow(replica.label) for replica in replicas))
+    styles = [*("" if benchmark.counted else "dim" for benchmark in stage.result.benchmarks), "italic"]
+    for row, style in zip(stage.score_rows(replicas), styles, strict=True):
+        table.add_row(*map(Text, row), style=style)
     return table
 
 
 def _costs(attacks: Sequence[Scored]) -> Table:
-    table = figures_table("cost of theft", "agreement by FLOPs spent", "queries")
-    table.columns[1].justify = "left"
+    table = figures_table("cost of theft", "agreement by FLOPs spent", "queries", words=[1])
     for attack in attacks:
         points = [
             f"{'▁▂▃▄▅▆▇█'[min(7, int(8 * point.fidelity.agreement))]} {point.fidelity.agreement:>3.0%} "

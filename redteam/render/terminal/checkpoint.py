@@ -7,32 +7,20 @@ from rich.text import Text
 from redteam.escaping import inert
 from redteam.release.identity import Inspection, LeakScan
 from redteam.release.partition import Partition
-from redteam.render.wording import partition_notes, places, secured_share, secured_size
+from redteam.render.wording import BLOCKS, partition_notes, places, secured_share, secured_size
 from redteam.taylor.settings import MAX_KL, MAX_PERPLEXITY_RISE, Conversion, Quality
 
-_SECURED, _PARTLY, _PUBLIC = ("█", "magenta"), ("▒", "magenta"), ("·", "dim")
-_MARKS = {"secured": _SECURED, "partly": _PARTLY, "public": _PUBLIC}
+_MARKS = {word: (block, "dim" if word == "public" else "magenta") for word, block in BLOCKS.items()}
 _LISTED = 20
 
 
 def partition_strip(partition: Partition) -> RenderableType:
-    embeddings, *layers, head = (_MARKS[protection] for _, protection in places(partition))
-    return Group(
-        Text.assemble(
-            ("Secured ", "bold"), f"{partition.spec}: {secured_size(partition)} ({secured_share(partition)})"
-        ),
-        Text.assemble(
-            "embeddings ",
-            embeddings,
-            "  0 ",
-            *layers,
-            f" {partition.layer_count - 1}  ",
-            head,
-            " head",
-            overflow="fold",
-        ),
-        Text.assemble(_SECURED, " secured  ", _PARTLY, " partly  ", _PUBLIC, " public", style="dim"),
-    )
+    first, *layers, last = (_MARKS[protection] for _, protection in places(partition))
+    size = f"{partition.spec}: {secured_size(partition)} ({secured_share(partition)})"
+    strip = Text.assemble("embeddings ", first, "  0 ", *layers, f" {len(layers) - 1}  ", last, " head")
+    strip.overflow = "fold"
+    legend = Text("  ", "dim").join(Text.assemble(mark, f" {word}") for word, mark in _MARKS.items())
+    return Group(Text.assemble(("Secured ", "bold"), size), strip, legend)
 
 
 def inspection_report(inspection: Inspection) -> RenderableType:

@@ -6,7 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from redteam.customize.result import Customization, Estimate, Gains, Training
+from redteam.customize.result import Customization, Gains, Training
+from redteam.plugin.panel import Estimate
 from redteam.render.terminal.checkpoint import partition_strip
 from redteam.render.wording import amount
 

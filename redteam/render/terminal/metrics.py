@@ -3,25 +3,16 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from rich import box
 from rich.console import Group, RenderableType
-from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
 from redteam.certificate.record import Certificate
 from redteam.plugin import panel
+from redteam.render import metrics_view
 from redteam.render.axis import Scale
-from redteam.render.metrics_view import (
-    UNGATED,
-    Measure,
-    MeasuredAttack,
-    attempts_line,
-    is_roc,
-    measured_attacks,
-    unmeasured_limits,
-    written_rows,
-)
+from redteam.render.metrics_view import UNGATED, Measure, MeasuredAttack
+from redteam.render.terminal.widgets import figures_table, heading
 
 STANDING_COLOURS = {"within": "green", "unsettled": "yellow", "over": "red", None: "dim"}
 _COLUMNS_A_TABLE = 4
@@ -30,25 +21,15 @@ _WIDTH, _HEIGHT = 26, 7  # of a plot, in characters
 _BRAILLE = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # a character's dots, by row and column
 
 
-def figures_table(*columns: str) -> Table:
-    table = Table(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1), header_style="bold"
-    )
-    for number, column in enumerate(columns):
-        table.add_column(Text(column), justify="right" if number else "left", overflow="fold")
-    return table
-
-
 def panels(certificate: Certificate) -> Iterator[RenderableType]:
-    for measured in measured_attacks(certificate):
+    for measured in metrics_view.measured_attacks(certificate):
         yield from ("", *_panel(measured))
-    if missing := unmeasured_limits(certificate):
+    if missing := metrics_view.unmeasured_limits(certificate):
         yield from ("", _measures(missing))
 
 
 def _panel(measured: MeasuredAttack) -> Iterator[RenderableType]:
-    title = Text.assemble((measured.title, "bold"), f"  {measured.attack.id}")
-    yield Rule(title, align="left", style="dim")
+    yield heading(measured.title, f"  {measured.attack.id}")
     if measured.summary:
         yield Text(measured.summary)
     yield from (Text(warning, "yellow") for warning in measured.warnings)
@@ -67,13 +48,15 @@ def _panel(measured: MeasuredAttack) -> Iterator[RenderableType]:
             pair.add_column(width=_WIDTH + 13, overflow="fold")
         pair.add_row(*map(_plot, curves[first : first + 2]))
         yield from ("", pair)
-    yield from ("", Text(attempts_line(shown.attempts), "yellow" if shown.attempts.failed else ""))
+    yield from (
+        "",
+        Text(metrics_view.attempts_line(shown.attempts), "yellow" if shown.attempts.failed else ""),
+    )
     yield from (Text(note, "dim") for note in shown.notes)
 
 
 def _measures(measures: Sequence[Measure]) -> Table:
-    table = figures_table("measure", "figure (95% interval)", "policy")
-    table.columns[2].justify = "left"
+    table = figures_table("measure", "figure (95% interval)", "policy", words=[2])
     for measure in measures:
         table.add_row(
             Text(measure.key), Text(measure.figure), Text(measure.gate, STANDING_COLOURS[measure.standing])
@@ -83,7 +66,7 @@ def _measures(measures: Sequence[Measure]) -> Table:
 
 def _table(table: panel.Table, part: slice) -> Table:
     drawn = figures_table("", *table.columns[part])
-    rows = [(label, cells[part]) for label, cells in written_rows(table)]
+    rows = [(label, cells[part]) for label, cells in metrics_view.written_rows(table)]
     on_one_line = len(table.columns[part]) <= _ONE_LINE_COLUMNS
     for number, column in enumerate(drawn.columns[1:]):
         # Long headings wrap, so that no interval has to.
@@ -102,7 +85,7 @@ def _table(table: panel.Table, part: slice) -> Table:
 def _plot(curve: panel.Curve) -> RenderableType:
     across, up = (Scale.over(values) for values in zip(*curve.points, strict=True))
     line = _trace([(across.share(x), up.share(y)) for x, y in curve.points])
-    chance = _trace([(0, 0), (1, 1)], every=4) if is_roc(curve) else {}
+    chance = _trace([(0, 0), (1, 1)], every=4) if metrics_view.is_roc(curve) else {}
     labels = {0: up.label(up.high), _HEIGHT - 1: up.label(up.low)}
     margin = max(map(len, labels.values()))
     rows = [

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
 from redteam.planning.analysis import transition_title
 from redteam.planning.results import Confirmation, Point, Recommendation, SecuredSet, Sweep
-from redteam.render.terminal.widgets import VERDICT_COLOURS, bar, grid
+from redteam.render.terminal.widgets import VERDICT_COLOURS, bar, figures_table, heading, narrow
 from redteam.render.wording import amount, interval
 from redteam.solid.results import Amplification, SampleSummary
 
 _ATTACKS_A_TABLE = 7
 _LEVELS = "▁▂▃▄▅▆▇█"
+_OUT_OF_TIME = "The time limit was reached. Run the same command again to continue."
 _SHORT_VERDICTS = {"pass": "PASS", "fail": "FAIL", "inconclusive": "INC."}
 
 
@@ -34,7 +34,7 @@ def recommendation_report(plan: Recommendation) -> RenderableType:
         *_choice(plan),
     ]
     if plan.confirmation:
-        parts += ["", Rule(Text("Audits", "bold"), align="left", style="dim"), *_audits(plan.confirmation)]
+        parts += ["", heading("Audits"), *_audits(plan.confirmation)]
         parts += _conclusion(plan, plan.confirmation)
     return Group(*parts)
 
@@ -45,10 +45,8 @@ def sample_line(sample: SampleSummary) -> str:
 
 
 def _curve(plan: Recommendation) -> Table:
-    table = grid(
-        "secured", "parameters", "memory", "DD", "±", f"│ is the threshold, {plan.threshold:.2f}", ""
-    )
-    table.columns[5].justify = "left"
+    threshold = f"│ is the threshold, {plan.threshold:.2f}"
+    table = figures_table("secured", "parameters", "memory", "DD", "±", threshold, "", words=[5])
     top = max(plan.dd_all.mean, *(point.dd.mean for point in plan.curve))
     for point in plan.curve:
         table.add_row(
@@ -85,7 +83,7 @@ def _choice(plan: Recommendation) -> Iterator[Text]:
 def _audits(found: Confirmation) -> Iterator[RenderableType]:
     if not found.audits:
         return
-    table = grid("secured", "memory", "verdict", "decided by", "ΔADR (95% bounds)")
+    table = figures_table("secured", "memory", "verdict", "decided by", "ΔADR (95% bounds)")
     audits = sorted(found.audits, key=lambda audited: audited.layers)
     for audited in audits:
         table.add_row(
@@ -120,7 +118,7 @@ def _conclusion(plan: Recommendation, found: Confirmation) -> Iterator[Text]:
     else:
         yield Text(f"No bottom set{within} was shown to pass, and one still may.", "bold yellow")
     if found.out_of_time:
-        yield Text("The time limit was reached. Run the same command again to continue.", "yellow")
+        yield Text(_OUT_OF_TIME, "yellow")
     if found.audits:
         yield Text("The search assumes that securing one more layer never helps the thief.", "dim")
 
@@ -149,21 +147,18 @@ def sweep_report(sweep: Sweep) -> RenderableType:
     if sweep.amplification:
         parts += ["", *_amplification(sweep.amplification)]
     if sweep.out_of_time:
-        parts += ["", Text("The time limit was reached. Run the same command again to continue.", "yellow")]
+        parts += ["", Text(_OUT_OF_TIME, "yellow")]
     return Group(*parts)
 
 
 def _points(sweep: Sweep) -> Table:
     limit = sweep.max_delta_adr
     first = {"placement": "layer", "size": "secured", "schemes": "scheme"}[sweep.kind]
-    table = grid(first, "strongest", "ΔADR (95% bounds)", f"│ limit {limit:g}", "")
-    table.columns[3].justify = table.columns[4].justify = "left"
+    table = figures_table(first, "strongest", "ΔADR (95% bounds)", f"│ limit {limit:g}", "", words=[3, 4])
     top = max([2 * limit, 1, *(p.figure.delta_adr.estimate for p in sweep.points if p.figure)])
     for point in sweep.points:
-        delta, colour = (
-            point.figure and point.figure.delta_adr,
-            VERDICT_COLOURS[point.verdict or "inconclusive"],
-        )
+        delta = point.figure and point.figure.delta_adr
+        colour = VERDICT_COLOURS[point.verdict or "inconclusive"]
         is_transition = sweep.transition and point.layer is not None and point.layer == sweep.transition.layer
         table.add_row(
             Text(_label(point) + (" ▶" if is_transition else "")),
@@ -191,7 +186,7 @@ def _caveats(sweep: Sweep) -> Iterator[Text]:
 
 
 def _by_attack(sweep: Sweep, names: list[str]) -> Table:
-    table = grid("ADR, %", "memory", "DD", *(name.replace("-", "-\n", len(name) > 7) for name in names))
+    table = figures_table("ADR, %", "memory", "DD", *map(narrow, names))
     for point in sweep.points:
         cells = [
             Text(f"{point.attacks[name].adr:.1f}", "bold" if name == point.strongest else "")
@@ -205,8 +200,7 @@ def _by_attack(sweep: Sweep, names: list[str]) -> Table:
 
 
 def _correlations(sweep: Sweep) -> Iterator[RenderableType]:
-    table = grid("DD against ADR", "points", "Pearson", "Spearman", "")
-    table.columns[4].justify = "left"
+    table = figures_table("DD against ADR", "points", "Pearson", "Spearman", "", words=[4])
     for found in sweep.correlations:
         figures = ("–" if value is None else f"{value:+.2f}" for value in (found.pearson, found.spearman))
         why = found.undefined and f"undefined: {found.undefined}"
@@ -216,7 +210,7 @@ def _correlations(sweep: Sweep) -> Iterator[RenderableType]:
 
 
 def _gains(sweep: Sweep, domain: str) -> Table:
-    table = grid(f"tuned on {domain}", "ΔADR", "gain, public parts only", "gain, fully open")
+    table = figures_table(f"tuned on {domain}", "ΔADR", "gain, public parts only", "gain, fully open")
     for point in sweep.points:
         if point.gains:
             delta = f"{point.figure.delta_adr.estimate:+.1f}" if point.figure else "–"

@@ -1,12 +1,13 @@
 """The tables, bars and live progress that commands draw in the terminal."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.rule import Rule
 from rich.style import StyleType
 from rich.table import Table
 from rich.text import Text
@@ -21,13 +22,23 @@ LINE_SECONDS = 30
 _WORTH_A_LINE = 1.0  # seconds: work that was stored passes without one
 
 
-def grid(*columns: str) -> Table:
+def figures_table(*columns: str, words: Collection[int] = ()) -> Table:
+    """The first column, and those numbered in `words`, are set to the left."""
     table = Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1), header_style="bold"
     )
     for number, column in enumerate(columns):
-        table.add_column(Text(column), justify="right" if number else "left", overflow="fold")
+        table.add_column(Text(column), justify="left" if number in (0, *words) else "right", overflow="fold")
     return table
+
+
+def narrow(attack: str) -> str:
+    """Its name as a column's heading."""
+    return attack.replace("-", "-\n", len(attack) > 7)
+
+
+def heading(title: str, after: str = "") -> Rule:
+    return Rule(Text.assemble((title, "bold"), after), align="left", style="dim")
 
 
 def bar(value: float, top: float, mark: float | None = None, width: int = 24, colour: str = "cyan") -> Text:
