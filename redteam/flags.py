@@ -4,11 +4,12 @@ A flag is declared once, as a field of a record or a parameter of a public funct
 the function's signature, its command-line option and its row in the references all come from that.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Tag
 
 from redteam.records import Record
 
@@ -26,6 +27,10 @@ def flag(metavar: str, description: str | None = None, **limits: Any) -> Any:
 
 def _as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
+
+
+def _as_path(value: object) -> object:
+    return Path(value) if isinstance(value, os.PathLike) else value
 
 
 def _split(value: object) -> object:
@@ -51,7 +56,10 @@ OR_PATH = BeforeValidator(_as_text, json_schema_input_type=str | Path)
 COMMA_SEPARATED = BeforeValidator(_split, json_schema_input_type=str | Sequence[str | Path])
 
 Names = Annotated[tuple[str, ...] | None, flag("a,b", min_length=1), COMMA_SEPARATED]
-Folder = Annotated[Path, flag("DIR")]
+AnyPath = Annotated[
+    Path, BeforeValidator(_as_path, Path), Tag("path")
+]  # the tag names it in a union's errors
+Folder = Annotated[AnyPath, flag("DIR")]
 ExistingFolder = Annotated[Path | None, flag("DIR"), AfterValidator(_is_folder)]
 ExistingFile = Annotated[Path | None, flag("FILE"), AfterValidator(_is_file)]
 

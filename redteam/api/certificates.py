@@ -11,7 +11,7 @@ from redteam.certificate.policy import DEFAULT_POLICY, MaxDeltaAdr, PolicyOrFile
 from redteam.certificate.record import Certificate
 from redteam.certificate.requirements import LEVELS
 from redteam.errors import RedteamError, unknown
-from redteam.flags import flag
+from redteam.flags import AnyPath, flag
 from redteam.render.formats import write_report
 
 _STORED = flag("CERTIFICATE", "A certificate.json, a signed copy of one, or its run folder.")
@@ -51,7 +51,7 @@ def verify(
         Path | None, flag("DIR", "Check the audited folder, or its public/. Without it, no file is checked.")
     ] = None,
     require: Annotated[
-        str | Path,
+        str | AnyPath,
         flag("LEVEL|FILE", "Require at least screening, standard or thorough, or the profile in a file."),
     ] = "standard",
     min_edition: Annotated[
@@ -83,7 +83,7 @@ def verify(
 
 @public()
 def report(
-    certificate: Annotated[Path | Certificate, _STORED],
+    certificate: Annotated[AnyPath | Certificate, _STORED],
     *,
     format: Annotated[
         str | None, flag("FORMAT", "Use terminal, html, markdown, junit or sarif. By default, --out decides.")

@@ -15,7 +15,7 @@ from redteam.certificate.retire import retire_certificate
 from redteam.customize.options import Options as CustomizeOptions
 from redteam.customize.result import Customization
 from redteam.errors import RedteamError, unknown
-from redteam.flags import flag
+from redteam.flags import AnyPath, flag
 from redteam.planning import settings
 from redteam.planning.results import Recommendation, Sweep
 from redteam.release.identity import Inspection
@@ -41,9 +41,9 @@ Watching = Annotated[
     progress.Observer | None, PlainValidator(_is_observer), Field(description="Report progress to this.")
 ]
 Checkpoint = Annotated[
-    str | Path, flag("CHECKPOINT", "A partitioned folder, or else a hub id or model folder with --secure.")
+    str | AnyPath, flag("CHECKPOINT", "A partitioned folder, or else a hub id or model folder with --secure.")
 ]
-Model = Annotated[str | Path, flag("MODEL", "A Hugging Face hub id, or a model's folder.")]
+Model = Annotated[str | AnyPath, flag("MODEL", "A Hugging Face hub id, or a model's folder.")]
 _STUDY = [
     *fields_of(Options, settings.FOR_THE_MODEL),
     *fields_of(Sampling, settings.FOR_DIFFICULTY, "Distillation difficulty (DD)"),

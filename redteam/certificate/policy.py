@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from redteam.certificate.evidence import AttackResult
 from redteam.data.yamlfile import read_yaml
-from redteam.flags import flag
+from redteam.flags import AnyPath, flag
 from redteam.plugin.panel import Estimate
 from redteam.records import Record
 
@@ -51,7 +51,7 @@ class Policy(Record):
 
 
 DEFAULT_POLICY = Policy()
-PolicyOrFile = Annotated[Path | Policy, flag("FILE", "Judge by the limits in this YAML policy.")]
+PolicyOrFile = Annotated[AnyPath | Policy, flag("FILE", "Judge by the limits in this YAML policy.")]
 MaxDeltaAdr = Annotated[
     float | None, flag("N", "Allow this many points of ΔADR, in place of the policy's limit or of 5.", ge=0)
 ]

@@ -1,6 +1,7 @@
 """A run folder holds no current certificate but that of the last audit asked for there."""
 
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 
 from redteam.certificate.record import FILE_NAME, Certificate
@@ -12,7 +13,7 @@ from redteam.store import Store
 
 def retire_certificate(out: object) -> None:
     """Move the last certificate to `earlier/`. This comes before any check, even of `out`."""
-    if not isinstance(out, str | Path):
+    if not isinstance(out, str | PathLike):
         return
     root = Path(out)
     found = [path for name in (FILE_NAME, *SIGNED_FILES) if (path := root / name).is_file()]

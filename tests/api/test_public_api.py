@@ -82,8 +82,9 @@ def test_a_wrong_type_or_an_unknown_keyword_is_refused_by_name(name, tmp_path, m
     arguments = ARGUMENTS[FUNCTIONS[name]]
     required = {a.name: "absent" for a in arguments if a.field.is_required()}
     for wrong in ("unheard_of", *(a.name for a in arguments)):
-        with pytest.raises(RedteamError, match=wrong):
+        with pytest.raises(RedteamError, match=wrong) as refusal:
             FUNCTIONS[name](**required | {wrong: object()})
+        assert len(str(refusal.value)) < 200
     with pytest.raises(RedteamError, match="too many positional"):
         FUNCTIONS[name]("one", "two")
     assert not list(tmp_path.iterdir())
@@ -101,6 +102,15 @@ def test_any_bad_call_of_audit_retires_the_certificate(arguments, keywords, tmp_
     with pytest.raises(RedteamError):
         redteam.audit(*arguments, out=str(tmp_path), **keywords)
     assert [path.name for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_any_kind_of_path_is_taken(tmpdir):
+    shutil.copy(FAILED, tmpdir / "certificate.json")
+    with pytest.raises(RedteamError, match="absent does not exist"):
+        redteam.dry_run(tmpdir / "absent", out=tmpdir)
+    with pytest.raises(RedteamError, match="sede"):
+        redteam.audit(tmpdir / "absent", out=tmpdir, sede=1)
+    assert not (tmpdir / "certificate.json").exists()
 
 
 def test_a_release_is_signed_verified_and_reported_without_torch(tmp_path):
