@@ -11,7 +11,6 @@ from redteam import flags, progress
 from redteam.api.signatures import fields_of, public
 from redteam.atomic import require_vacant
 from redteam.certificate.record import Certificate
-from redteam.certificate.retire import retire_certificate
 from redteam.customize.options import Options as CustomizeOptions
 from redteam.customize.result import Customization
 from redteam.errors import RedteamError, unknown
@@ -25,7 +24,6 @@ from redteam.release.trust import command_scope
 from redteam.runner.estimate_record import AuditEstimate
 from redteam.runner.options import DEFAULT_OUT, Options
 from redteam.solid.results import Sampling
-from redteam.store import Store
 from redteam.taylor.settings import Conversion, Settings
 
 DEMO_MODEL, DEMO_SPEC, DEMO_PROFILE = "HuggingFaceTB/SmolLM2-135M-Instruct", "bottom:1", "quick"
@@ -111,6 +109,8 @@ def inspect(
 
 
 def _retire(options: Mapping[str, object]) -> None:
+    from redteam.certificate.retire import retire_certificate  # the install for verifying lacks its filelock
+
     retire_certificate(options.get("out", DEFAULT_OUT))
 
 
@@ -170,9 +170,11 @@ def demo(
     observer: Watching = None,
 ) -> Certificate:
     """Secure the first layer of a small public model, and try to steal it."""
+    from redteam.store import Store
+
     checkpoint, run, store = out / "checkpoint", out / "run", Store(out, "demo")
     store.check()
-    retire_certificate(run)
+    _retire({"out": run})
     with store.claimed(), _running(observer):
         progress.note(f"A vendor ships {DEMO_MODEL} with its first layer kept secret.")
         progress.note(f"\n$ redteam partition {DEMO_MODEL} --secure {DEMO_SPEC} --out {checkpoint}")

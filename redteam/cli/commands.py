@@ -18,7 +18,6 @@ from redteam.atomic import write_text
 from redteam.certificate.profile_digest import shortcomings, with_absolute_paths
 from redteam.certificate.record import Certificate
 from redteam.certificate.requirements import LEVELS, profile_shortfalls
-from redteam.certificate.retire import retire_certificate
 from redteam.certificate.signing import load_public_key, public_key_file
 from redteam.cli.flags import Json, command
 from redteam.cli.output import show, show_result, working
@@ -72,6 +71,8 @@ class AuditCommand(TyperCommand):
         except typer.Exit:  # --help
             raise
         except Exception:
+            from redteam.certificate.retire import retire_certificate
+
             lenient = ArgumentParser(add_help=False, allow_abbrev=False)
             lenient.add_argument("--out", nargs="?", default=DEFAULT_OUT)
             if "--dry-run" not in given:

@@ -107,7 +107,7 @@ def test_any_bad_call_of_audit_retires_the_certificate(arguments, keywords, tmp_
 def test_any_kind_of_path_is_taken(tmpdir):
     shutil.copy(FAILED, tmpdir / "certificate.json")
     with pytest.raises(RedteamError, match="absent does not exist"):
-        redteam.dry_run(tmpdir / "absent", out=tmpdir)
+        redteam.dry_run(tmpdir / "absent", out=tmpdir / "run")
     with pytest.raises(RedteamError, match="sede"):
         redteam.audit(tmpdir / "absent", out=tmpdir, sede=1)
     assert not (tmpdir / "certificate.json").exists()
@@ -116,7 +116,7 @@ def test_any_kind_of_path_is_taken(tmpdir):
 def test_a_release_is_signed_verified_and_reported_without_torch(tmp_path):
     release = releases.write_release(tmp_path, releases.passing_evidence("standard"))
     program = """
-import sys, redteam
+import sys, redteam, redteam.cli
 run, checkpoint = sys.argv[1:]
 public = redteam.keygen("own.key")
 signed, for_customers = redteam.sign(run, key="own.key")
@@ -124,7 +124,7 @@ assert redteam.verify(for_customers, key=public, checkpoint=checkpoint).verified
 assert not redteam.verify(signed, key=public, policy=redteam.Policy(max_delta_adr=0)).verified
 page = redteam.report(run, out="report.html")
 assert page == open("report.html").read() == redteam.report(redteam.Certificate.read(run), format="html")
-assert not {"torch", "scipy", "transformers"} & set(sys.modules)
+assert not {"torch", "scipy", "transformers", "filelock"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program, release.run, release.checkpoint], cwd=tmp_path, check=True)
 
