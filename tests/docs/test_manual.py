@@ -3,15 +3,18 @@
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
 import typer
 
+import redteam
 from redteam.cli.app import app, run
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "reports" / "README.md"]
+MANUAL = [ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "reports" / "README.md"]
+PAGES = [ROOT / "README.md", *MANUAL]
 
 
 def commands(page):
@@ -65,3 +68,23 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}, anchor
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in MANUAL if f"]({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_architecture_page_has_the_layers_that_lint_enforces():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    (layers,) = (contract["layers"] for contract in contracts if contract["type"] == "layers")
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+    assert [set(re.findall(r"\w+", row)) for row in rows] == [set(layer.split(" | ")) for layer in layers]
+
+
+def test_the_manual_uses_only_public_names():
+    """Apart from file names, the entry points, and the one path that TaylorMLP releases hold."""
+    text = "".join(page.read_text() for page in PAGES).replace("redteam.taylor.model import load_release", "")
+    names = set(re.findall(r"\bredteam\.(\w+)", text)) - {"key", "pub", "sarif", "attacks"}
+    assert names
+    assert names <= set(redteam.__all__)
