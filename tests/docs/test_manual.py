@@ -83,8 +83,9 @@ def test_the_architecture_page_has_the_layers_that_lint_enforces():
 
 
 def test_the_manual_uses_only_public_names():
-    """Apart from file names, the entry points, and the one path that TaylorMLP releases hold."""
-    text = "".join(page.read_text() for page in PAGES).replace("redteam.taylor.model import load_release", "")
+    """Apart from file names, the entry points, and the two paths that load a TaylorMLP release."""
+    text = "".join(page.read_text() for page in PAGES)
+    text = re.sub(r"redteam\.(taylor\.model import load_release|release\.trust\.trusting)", "", text)
     names = set(re.findall(r"\bredteam\.(\w+)", text)) - {"key", "pub", "sarif", "attacks"}
     assert names
     assert names <= set(redteam.__all__)
