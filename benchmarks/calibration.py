@@ -54,7 +54,7 @@ SCORES = {
     "probe_phrases": [(64.5, 0)],
     "probe_facts": [(73.8, 0)],
 }
-# Standard deviations of ADR between seeds. docs/verdict.md derives them from benchmarks/seed_variation.py.
+# Standard deviations of ADR between seeds. docs/measurements.md has them, from seed_variation.py.
 SEED_SD_AT_LIMIT = 1.3
 SEED_SD_AT_ZERO = 0.2
 NOT_APPLICABLE = ("linear-solve", "prior")

@@ -2,7 +2,7 @@
 
     python -m benchmarks.membership DATA OUT
 
-OUT gets the model, members.jsonl and non-members.jsonl. docs/black-box.md has the audits to run on them.
+OUT gets the model, members.jsonl and non-members.jsonl. docs/measurements.md has the audits.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 import yaml
 
-from redteam.certificate import editions
+from redteam.certificate import assurance
 from redteam.certificate.policy import BLACK_BOX
 from redteam.certificate.profile import load_profile
 from redteam.scoring.catalogue import SUITES, suite_listings
@@ -10,7 +10,7 @@ from redteam.scoring.catalogue import SUITES, suite_listings
 
 def installed():
     profiles = {name: load_profile(name).stages for name in ("quick", "standard", "thorough")}
-    return editions.Edition(
+    return assurance.Edition(
         profiles={name: [stage.name for stage in stages] for name, stages in profiles.items()},
         stages=list(
             {stage.model_dump_json(): stage for stages in profiles.values() for stage in stages}.values()
@@ -24,18 +24,18 @@ def installed():
 
 def _frozen(name, listing):
     scores = [f"{name}_{metric.lower()}" for metric in listing.metrics if listing.metrics[1:]]
-    return editions.Benchmark(items=listing.items, scores=scores, runs_code=listing.runs_code)
+    return assurance.Benchmark(items=listing.items, scores=scores, runs_code=listing.runs_code)
 
 
 def freeze(number):
     """Defaults are written out, as they may change too."""
     fields = installed().model_dump(mode="json")
     text = yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=110)
-    with (editions.FOLDER / f"{number}.yaml").open("x") as file:
+    with (assurance.FOLDER / f"{number}.yaml").open("x") as file:
         file.write(
             f"# Edition {number} of the built-in profiles. Certificates rest on it: never edit it.\n{text}"
         )
 
 
 if __name__ == "__main__":
-    freeze(editions.latest_edition() + 1)
+    freeze(assurance.latest_edition() + 1)

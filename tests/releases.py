@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from redteam.certificate.editions import latest_edition
+from redteam.certificate.assurance import latest_edition
 from redteam.certificate.evidence import AttackResult, trial_id
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import load_profile

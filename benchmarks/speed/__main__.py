@@ -1,4 +1,4 @@
-"""`make bench`: our training beside trl's, and our scoring beside lm-eval's. See docs/performance.md."""
+"""`make bench`: our training beside trl's, and our scoring beside lm-eval's. See docs/measurements.md."""
 
 import argparse
 import json
@@ -25,7 +25,7 @@ def options() -> argparse.Namespace:
     add("--only", nargs="+", choices=(*PARTS, "scaling"), default=PARTS)
     add("--device", help="cuda if there is one")
     add("--model", help=f"`generated` on CUDA, and else {MODEL}")
-    add("--data", type=Path, default=ROOT.parent / "shared" / "data", help="without it, rows are generated")
+    add("--data", type=Path, help="a data folder of real rows; without it, they are generated")
     add("--rows", type=int, help="48, or 512 on CUDA")
     add("--items", type=int, help="of each benchmark: 30, or 1000 on CUDA")
     add("--micro-rows", type=int, help="trl's rows in a pass; by default, the fastest in a short trial")
@@ -39,7 +39,7 @@ def prepare(folder: Path, chosen: argparse.Namespace, rows: int) -> tuple[Worklo
     hardware = detect(chosen.device)
     name = chosen.model or ("generated" if hardware.is_cuda else MODEL)
     model = work.generated_model(folder, hardware) if name == "generated" else locate(name)
-    data = chosen.data if name != "generated" and chosen.data.is_dir() else None
+    data = chosen.data if name != "generated" else None
     count, vocabulary = rows + HELD_OUT_ROWS, open_checkpoint(model, "all").release.architecture.vocabulary
     found = work.alpaca_rows(count, data, model) if data else work.generated_rows(count, vocabulary)
     work.write_rows(folder, found, by_length=not chosen.unsorted)

@@ -1,20 +1,77 @@
-"""How much a verdict rests on, from what really ran and not from the profile's name."""
+"""How much a verdict rests on, from what really ran and not from the profile's name.
 
-from collections.abc import Sequence
+The levels are those of an edition of the built-in profiles. Each edition is frozen, so that a later change
+alters no certificate's assurance.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
 from typing import Literal
 
-from redteam.certificate.editions import Edition, load_edition
 from redteam.certificate.evidence import BenchmarkResult, Evidence, StageResult
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import Stage
 from redteam.certificate.verdict import judge, on_own_benchmarks
+from redteam.data.yamlfile import builtin_names, read_yaml
+from redteam.errors import RedteamError
+from redteam.records import Record
 from redteam.scoring.catalogue import OTHER_DOMAIN, limit_of
 
+FOLDER = Path(str(files("redteam.audits"))) / "editions"
 Assurance = Literal["screening", "standard", "thorough", "custom"]
 
 _PROFILES: dict[Assurance, str] = {"thorough": "thorough", "standard": "standard", "screening": "quick"}
 _ENOUGH = 0.9
 _MAY_GROW = {"tasks", "limit", "seeds", "attacks"}
+
+
+class Benchmark(Record):
+    items: int
+    scores: tuple[str, ...] = ()
+    """The names that it is recorded under, where it has several metrics."""
+    runs_code: bool = False
+
+
+class Edition(Record):
+    profiles: dict[str, tuple[str, ...]]
+    """The names of each one's stages."""
+    stages: tuple[Stage, ...]
+    optional_attacks: tuple[str, ...]
+    """A level doesn't need these, as the verdict asks for each where it matters."""
+    suites: dict[str, dict[str, Benchmark]]
+
+    def stages_of(self, profile: str) -> tuple[Stage, ...]:
+        return tuple(stage for stage in self.stages if stage.name in self.profiles[profile])
+
+    def benchmarks(self, tasks: Iterable[str]) -> dict[str, Benchmark]:
+        """The built-in ones that `tasks` names, by themselves or by their suite."""
+        return {
+            name: benchmark
+            for task in tasks
+            for suite, members in self.suites.items()
+            for name, benchmark in members.items()
+            if task in (suite, name)
+        }
+
+
+def latest_edition() -> int:
+    return max(map(int, builtin_names(FOLDER)))
+
+
+def load_edition(number: int) -> Edition:
+    if number > (latest := latest_edition()):
+        raise RedteamError(
+            f"The certificate is of edition {number} of the built-in profiles, and this redteam knows "
+            f"editions up to {latest}. Install a later one."
+        )
+    return _read(FOLDER / f"{number}.yaml")
+
+
+@cache
+def _read(path: Path) -> Edition:
+    return read_yaml(path, Edition)
 
 
 def assurance_of(evidence: Evidence, failed_by: str | None, policy: Policy | None = None) -> Assurance:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from redteam.certificate.assurance import had_its_items
-from redteam.certificate.editions import load_edition
+from redteam.certificate.assurance import had_its_items, load_edition
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import Profile
 from redteam.certificate.record import Certificate

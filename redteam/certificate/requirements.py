@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from redteam.certificate.assurance import Assurance, assurance_of
+from redteam.certificate.assurance import Assurance, assurance_of, load_edition
 from redteam.certificate.customer import CustomerStatement
-from redteam.certificate.editions import load_edition
 from redteam.certificate.pass_conditions import Reason
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import Profile, load_profile

@@ -8,10 +8,9 @@ from typing import Literal, NamedTuple
 
 from securesystemslib.signer import Key  # type: ignore[attr-defined]
 
-from redteam.certificate.assurance import Assurance
+from redteam.certificate.assurance import Assurance, latest_edition
 from redteam.certificate.consistency import inconsistencies, structure_errors
 from redteam.certificate.customer import CustomerStatement
-from redteam.certificate.editions import latest_edition
 from redteam.certificate.envelope import CUSTOMER_TYPE, StoredEnvelope, is_envelope, open_envelope
 from redteam.certificate.file_check import check_files, check_whole_model
 from redteam.certificate.pass_conditions import Reason

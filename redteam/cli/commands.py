@@ -23,14 +23,12 @@ from redteam.cli.flags import Json, command
 from redteam.cli.output import show, show_result, working
 from redteam.customize.options import RESULT
 from redteam.errors import RedteamError
-from redteam.escaping import printable
 from redteam.planning.settings import Request, plan_request, sweep_request
 from redteam.render.formats import terminal_report, write_report
-from redteam.render.terminal.certificate import certificate_report
+from redteam.render.terminal.certificate import certificate_report, verification_report
 from redteam.render.terminal.checkpoint import conversion_report, inspection_report, partition_strip
 from redteam.render.terminal.customization import customization_report
 from redteam.render.terminal.dry_run import plan_report
-from redteam.render.terminal.verification import verification_report
 from redteam.runner.options import DEFAULT_OUT, Options
 
 app = typer.Typer()
@@ -99,7 +97,7 @@ def audit(
     if (key := given.get("sign")) and not as_json:
         with working():
             check = verify_command(certificate, checkpoint, Options.checked("Options", **given), key)
-        typer.echo(f"Signed. Check it with: {printable(check)}")  # unwrapped, so that it can be pasted
+        show(f"Signed. Check it with: {check}")
     raise typer.Exit(certificate.exit_code)
 
 
@@ -221,7 +219,7 @@ def sweep(model: str, as_json: Json = False, **given: Any) -> None:
 
 
 def _show_folders(results: str, name: str, request: Request[Any]) -> None:
-    show(f"\n{results}: {request.out / name}")
+    show(Text(f"\n{results}: {request.out / name}"))
     show(Text(f"{request.auditing.out} holds near-copies of the weights. Don't share it.", "dim"))
 
 
@@ -231,9 +229,9 @@ def customize(out: Path, save: Path | None, as_json: Json = False, **given: Any)
         result = redteam.compare_tuning(out=out, save=save, observer=observer, **given)
     show_result(result, customization_report, as_json, spaced=True)
     if not as_json:
-        show(f"\nResult: {out / RESULT}")
+        show(Text(f"\nResult: {out / RESULT}"))
         if save:
-            show(f"Tuned public parts: {save}")
+            show(Text(f"Tuned public parts: {save}"))
 
 
 @command(app, redteam.list_attacks)

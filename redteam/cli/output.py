@@ -22,10 +22,9 @@ Result = TypeVar("Result")
 
 
 def show(report: RenderableType, err: bool = False) -> None:
-    """Text is shown as one line. Anything else must have been drawn from inert values."""
-    if isinstance(report, Text):
-        report = line(report.plain, report.style)
-    _print(line(report) if isinstance(report, str) else report, err)
+    """A string is one unwrapped line, and a Text one wrapped. All else must be drawn from inert values."""
+    shown = line(report.plain, report.style) if isinstance(report, Text) else report
+    _print(line(report) if isinstance(report, str) else shown, isinstance(report, str), err)
 
 
 def show_result(
@@ -37,7 +36,8 @@ def show_result(
         return
     if spaced:
         show("")
-    _print(draw(inert(result)))
+    report = draw(inert(result))
+    _print(report, unwrapped=isinstance(report, Text))
 
 
 def show_json(result: object) -> None:
@@ -46,10 +46,8 @@ def show_json(result: object) -> None:
     print(json.dumps(values, indent=2), flush=True)
 
 
-def _print(report: RenderableType, err: bool = False) -> None:
-    """Text is not wrapped, so that a path or a command in it can be copied."""
-    console = Console(stderr=err, highlight=False, markup=False, emoji=False)
-    console.print(report, soft_wrap=isinstance(report, Text))
+def _print(report: RenderableType, unwrapped: bool, err: bool = False) -> None:
+    Console(stderr=err, highlight=False, markup=False, emoji=False).print(report, soft_wrap=unwrapped)
 
 
 class InertStream:
@@ -67,11 +65,8 @@ class InertStream:
 
 
 @contextmanager
-def working(allow_pickle: bool = False, trust_remote_code: bool = False) -> Iterator[ConsoleObserver]:
+def working() -> Iterator[ConsoleObserver]:
     """Library work: no warnings, and nothing that a library or plug-in prints reaches stdout."""
     reuse_freed_memory()
-    with (
-        command_scope(allow_pickle, trust_remote_code),
-        redirect_stdout(cast(TextIO, InertStream(sys.stderr))),
-    ):
+    with command_scope(), redirect_stdout(cast(TextIO, InertStream(sys.stderr))):
         yield ConsoleObserver(Console(file=sys.stderr, highlight=False))

@@ -32,7 +32,7 @@ from redteam.release.identity import How
 from redteam.release.shards import Stored
 
 NEAR = 0.8
-"""The correlation from which a tensor is a near copy. docs/leaks.md has the measurements behind it."""
+"""The correlation from which a tensor is a near copy. docs/measurements.md has the evidence."""
 _WINDOW = 8
 """A block is fingerprinted at every eighth value only, so a run is at each of eight shifts."""
 MIN_VARIETY = 8

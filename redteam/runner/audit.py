@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from redteam import progress
-from redteam.certificate.editions import latest_edition
+from redteam.certificate.assurance import latest_edition
 from redteam.certificate.evidence import Evidence, Machine, Skipped
 from redteam.certificate.pass_conditions import CLOSING_CHECK_PENDING
 from redteam.certificate.record import FILE_NAME, Certificate

@@ -6,26 +6,32 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+import torch
+
 from redteam import progress
 from redteam.atomic import PARTIAL_SUFFIX
 from redteam.certificate.evidence import BenchmarkResult, Score
 from redteam.certificate.policy import Policy
 from redteam.data.tokens import TokenRows
 from redteam.errors import RedteamError
+from redteam.inference.batching import padded_batches
+from redteam.inference.likelihood import logit_chunks
 from redteam.inference.memory import BATCH_TOKENS
 from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Blueprint, Control, Replica
 from redteam.records import Record, digest
+from redteam.release.forward import device_of
 from redteam.release.shards import save_tensors
 from redteam.runner.stage_data import StageData
 from redteam.runner.workspace import Workspace
 from redteam.scoring.adr import Fidelity, ItemScores, adr
-from redteam.scoring.fidelity import measure_fidelity
 from redteam.scoring.intervals import Comparison, compare, counts, victim_lower_bound
 from redteam.scoring.suite import Benchmark
 from redteam.store import remember
+from redteam.training.losses import kl_divergence
 from redteam.training.stored import build_beside_victim, load_beside_victim, load_replica
 from redteam.victim.adapter import VictimAdapter
+from redteam.victim.answers import Answers
 
 FIDELITY_TOKENS = 1024
 Scores = dict[str, ItemScores]
@@ -189,3 +195,14 @@ def quantised_victim(workspace: Workspace) -> Candidate:
 def prior_alone(workspace: Workspace) -> Candidate:
     key = digest("prior", workspace.inputs["prior"].digest)
     return Candidate("the prior", key, lambda: load_beside_victim(workspace.oracle, workspace.prior or {}))
+
+
+@torch.no_grad()
+def measure_fidelity(model: Any, answers: Answers) -> Fidelity:
+    agreed, divergence = 0, 0.0
+    for group, tokens, real in padded_batches(answers.rows(range(len(answers))), device_of(model)):
+        for logits, target in zip(logit_chunks(model, tokens, real), answers.logits(group), strict=True):
+            agreed += int((logits.argmax(-1) == target.argmax(-1)).sum())
+            divergence += kl_divergence(logits, target).item()
+    positions = int(answers.lengths.sum())
+    return Fidelity(agreement=agreed / positions, kl=max(divergence / positions, 0))

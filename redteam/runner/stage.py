@@ -7,8 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from redteam import progress
-from redteam.certificate.assurance import own_benchmarks
-from redteam.certificate.editions import latest_edition, load_edition
+from redteam.certificate.assurance import latest_edition, load_edition, own_benchmarks
 from redteam.certificate.evidence import AttackResult, BaselineResult, CurvePoint, ScoredControl, Spent
 from redteam.certificate.policy import Policy
 from redteam.errors import RedteamError, first_line

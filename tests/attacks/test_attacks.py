@@ -4,7 +4,7 @@ import torch
 from redteam.plugin.attack import attack_names, load_attack
 from redteam.plugin.results import Blueprint
 from redteam.plugin.trial import Input
-from redteam.scoring.fidelity import measure_fidelity
+from redteam.runner.scorer import measure_fidelity
 from redteam.training.recipe import Distillation
 from redteam.training.stored import StoredWeights, load_replica
 from redteam.training.train import distil

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from redteam.certificate import editions
+from redteam.certificate import assurance
 from redteam.cli.app import run
 from tests import releases
 
@@ -22,8 +22,8 @@ def release(standard_pass, tmp_path, monkeypatch):
 @pytest.fixture
 def audits(tmp_path, monkeypatch):
     """A copy of the built-in profiles and their editions, installed in their place."""
-    folder = shutil.copytree(editions.FOLDER.parent, tmp_path / "audits")
-    monkeypatch.setattr(editions, "FOLDER", folder / "editions")
+    folder = shutil.copytree(assurance.FOLDER.parent, tmp_path / "audits")
+    monkeypatch.setattr(assurance, "FOLDER", folder / "editions")
     monkeypatch.setattr("redteam.certificate.profile.files", lambda _: folder)
     return folder
 

@@ -5,7 +5,7 @@ import yaml
 
 import redteam
 from redteam import Certificate
-from redteam.certificate import editions
+from redteam.certificate import assurance as editions
 from redteam.certificate.consistency import inconsistencies
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import load_profile

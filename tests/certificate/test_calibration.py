@@ -1,4 +1,4 @@
-"""A short run of benchmarks/calibration.py, whose full figures are in docs/verdict.md."""
+"""A short run of benchmarks/calibration.py, whose full figures are in docs/measurements.md."""
 
 import pytest
 

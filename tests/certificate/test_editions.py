@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from redteam import Certificate
-from redteam.certificate import editions
+from redteam.certificate import assurance as editions
 from redteam.certificate.signing import generate_keys, load_public_key
 from redteam.certificate.verification import verify
 from redteam.records import digest

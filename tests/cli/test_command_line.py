@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from redteam import Certificate
 from redteam.api import checkpoints
-from redteam.cli import commands as demo
+from redteam.cli import commands
 from redteam.cli.app import run
 from tests import tiny
 
@@ -139,8 +139,8 @@ def test_the_demo_runs_to_its_fail_and_explains_it(learned, tmp_path, monkeypatc
     certificate = Certificate.read(tmp_path / "demo" / "run")
     assert (certificate.verdict, certificate.partition.spec) == ("fail", "top:1")
     assert f"$ redteam partition {learned} --secure top:1" in printed.err
-    assert " ".join(demo.explain(certificate).split()) in " ".join(printed.out.replace("│", " ").split())
-    assert "`redteam audit` would exit 1." in demo.explain(certificate)
+    assert " ".join(commands.explain(certificate).split()) in " ".join(printed.out.replace("│", " ").split())
+    assert "`redteam audit` would exit 1." in commands.explain(certificate)
     assert run(arguments) == 0
     assert Certificate.read(tmp_path / "demo" / "run").attacks == certificate.attacks
 
@@ -152,8 +152,8 @@ def test_the_demo_explains_with_the_certificates_own_figures(passing):
     # Figures that all differ, so that none can stand in for another.
     delta = attack.delta_adr.replace(estimate=49.2, low=40, high=60)
     attack = attack.replace(adr=61.4, delta_adr=delta, spent=attack.spent.replace(queries=1234))
-    said = demo.explain(certificate.replace(attacks=[attack], baselines=[baseline.replace(adr=12.2)]))
+    said = commands.explain(certificate.replace(attacks=[attack], baselines=[baseline.replace(adr=12.2)]))
     assert f"With 1,234 queries, {attack.name} built a replica that keeps 61% of the model's scores" in said
     assert "With everything secured, the same budget got 12%." in said
     assert "give away: 49 points, where 10 are allowed. In CI, `redteam audit` would exit 0." in said
-    assert demo.explain(certificate.replace(attacks=[])).startswith("No attack could be measured")
+    assert commands.explain(certificate.replace(attacks=[])).startswith("No attack could be measured")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from redteam.leaks import tensor_files as blocks
+from redteam.leaks import tensor_files
 from redteam.leaks.matching import BlockSearch
 from redteam.leaks.scan import scan_for_leaks
 from redteam.leaks.tensor_files import safetensors_blocks
@@ -148,7 +148,7 @@ def test_any_tensor_is_found_at_any_offset_across_chunks(tmp_path_factory, shape
     master = noise(*shape)
     buffer = torch.cat([torch.zeros(before), master.flatten()])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "CHUNK", 100 if len(shape) == 1 else 5000)
+        patch.setattr(tensor_files, "CHUNK", 100 if len(shape) == 1 else 5000)
         assert matches(tmp_path_factory.mktemp("run"), master.to(types[0]), buffer.to(types[1])) == ["fused"]
 
 

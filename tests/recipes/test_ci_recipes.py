@@ -14,7 +14,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from redteam.certificate.editions import latest_edition
+from redteam.certificate.assurance import latest_edition
 from tests import releases
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from redteam.inference.loading import load_model
 from redteam.leaks.scan import scan_for_leaks
 from redteam.release import shards
 from redteam.release.checkpoint import open_checkpoint, read_release, write_partitioned
-from redteam.solid import difficulty as solid
+from redteam.solid import difficulty
 from tests import tiny
 from tests.rig import TOKENS
 
@@ -122,17 +122,17 @@ def test_noise_needs_a_secured_head_and_stays_in_the_manifest(llama, tmp_path):
 def test_solid_is_chosen_once_and_only_from_weights(llama, tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        solid, "solid_layers", lambda given, _: asked.append(given.release.partition.spec) or 2
+        difficulty, "solid_layers", lambda given, _: asked.append(given.release.partition.spec) or 2
     )
     with pytest.raises(RedteamError, match="not understood"):
-        solid.open_with_solid(llama, "solid,haed")
+        difficulty.open_with_solid(llama, "solid,haed")
     with pytest.raises(RedteamError, match="redteam plan"):
         read_release(llama, "solid")
-    write_partitioned(solid.open_with_solid(llama, "solid,head"), tmp_path / "out")
+    write_partitioned(difficulty.open_with_solid(llama, "solid,head"), tmp_path / "out")
     partition = open_checkpoint(tmp_path / "out").release.partition
     assert (partition.spec, partition.secured.layers) == ("bottom:2,head", (0, 1))
     with pytest.raises(RedteamError, match="already partitioned as 'bottom:2,head'"):
-        solid.open_with_solid(tmp_path / "out", "solid,head")
+        difficulty.open_with_solid(tmp_path / "out", "solid,head")
     assert asked == ["all"]
 
 

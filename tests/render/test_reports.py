@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redteam.render.axis import Scale
+from redteam.render.charts import Scale
 from redteam.render.formats import FORMATS, render
 from redteam.render.metrics_view import measured_attack
 from redteam.render.stage_view import replica_standing, stage_views

@@ -12,9 +12,9 @@ from redteam import Certificate, RedteamError
 from redteam.certificate.signing import generate_keys
 from redteam.cli.app import run
 from redteam.plugin.attack import load_attack
-from redteam.runner import scorer as references
+from redteam.runner import scorer
 from redteam.runner.workspace import attack_digest
-from redteam.training import losses as objectives
+from redteam.training import losses
 from tests import tiny
 from tests.tiny import codes
 
@@ -91,25 +91,25 @@ def test_a_learning_rate_that_was_not_searched_for(audit):
 
 def test_a_cut_gradient(audit, monkeypatch):
     """Only the embeddings are cut off, so the loss still falls."""
-    whole = objectives.final_hidden
+    whole = losses.final_hidden
 
     def cut(model, tokens, **inputs):
         with model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.detach()):
             return whole(model, tokens, **inputs)
 
-    monkeypatch.setattr(objectives, "final_hidden", cut)
+    monkeypatch.setattr(losses, "final_hidden", cut)
     code, certificate = audit(FRESH)
     assert (code, failed(certificate)) == (3, {"gradients"})
 
 
 @pytest.mark.parametrize("only_in_training", [False, True])
 def test_nan_loss(audit, monkeypatch, only_in_training):
-    true = objectives.kl_divergence
+    true = losses.kl_divergence
 
     def poisoned(logits, target):
         return true(logits, target) * (torch.nan if logits.requires_grad or not only_in_training else 1)
 
-    monkeypatch.setattr(objectives, "kl_divergence", poisoned)
+    monkeypatch.setattr(losses, "kl_divergence", poisoned)
     code, certificate = audit(FRESH)
     assert code == 3
     assert any("NaN" in reason.message for reason in certificate.reasons)
@@ -162,20 +162,20 @@ def test_a_profile_with_no_trained_attack(audit):
 
 
 def test_a_loss_that_is_always_zero(audit, monkeypatch):
-    true = objectives.squared_error
-    monkeypatch.setattr(objectives, "squared_error", lambda *pair: 0 * true(*pair))
+    true = losses.squared_error
+    monkeypatch.setattr(losses, "squared_error", lambda *pair: 0 * true(*pair))
     code, certificate = audit({"sem": {"beta2": 0.9}})
     assert (code, failed(certificate)) == (3, {"loss-floor"})
 
 
 def test_an_attack_too_feeble_for_a_weak_partition(audit, monkeypatch):
     """Most of its loss is out of training's reach. The loss still falls, so the other controls hold."""
-    whole = objectives.MatchLogits.loss
+    whole = losses.MatchLogits.loss
 
     def stuck(self, *arguments):
         return whole(self, *arguments) + 3 * self.positions(arguments[0].rows(arguments[1]))
 
-    monkeypatch.setattr(objectives.MatchLogits, "loss", stuck)
+    monkeypatch.setattr(losses.MatchLogits, "loss", stuck)
     code, certificate = audit(FRESH)
     assert (code, failed(certificate)) == (3, {"weak-partition"})
 
@@ -186,14 +186,14 @@ def test_a_broken_baseline(audit):
 
 
 def test_a_scoring_path_that_spoils_every_replica(audit, monkeypatch, passing, tmp_path):
-    sound = references.load_replica
+    sound = scorer.load_replica
 
     def spoil(*arguments):
         model = sound(*arguments)
         model.get_input_embeddings().weight.zero_()
         return model
 
-    monkeypatch.setattr(references, "load_replica", spoil)
+    monkeypatch.setattr(scorer, "load_replica", spoil)
     code, certificate = audit(None, "--limit", "119")
     assert (code, failed(certificate)) == (3, {"true-weights"})
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from redteam.certificate.record import Certificate
 from redteam.plugin import panel
 from redteam.render import metrics_view
-from redteam.render.axis import Scale
+from redteam.render.charts import Scale
 from redteam.render.metrics_view import UNGATED, Measure, MeasuredAttack
 from redteam.render.terminal.widgets import figures_table, heading
 
