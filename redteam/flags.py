@@ -48,7 +48,7 @@ def _is_folder(value: Path | None) -> Path | None:
 
 def _is_file(value: Path | None) -> Path | None:
     if value is not None and not value.is_file():
-        raise ValueError(f"{value} is not a file" if value.exists() else f"there is no file {value}")
+        raise ValueError(f"{value} is not a file" if value.exists() else f"the file {value} does not exist")
     return value
 
 

@@ -21,6 +21,12 @@ settings.load_profile("seeded")
 REAL_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that neither process is left to run one alone at the end."""
+    slowest = ("test_cluster.py", "test_calibration.py", "test_devices.py", "test_exit_codes.py")
+    items.sort(key=lambda item: item.path.name not in slowest)
+
+
 @pytest.fixture(autouse=True)
 def quick_collection():
     """Audits collect garbage after each trial. Walking the libraries' objects would be half of their time."""

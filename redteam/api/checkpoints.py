@@ -21,6 +21,7 @@ from redteam.release.identity import Inspection
 from redteam.release.partition import Partition
 from redteam.release.taylor.scheme import SCHEME
 from redteam.release.trust import command_scope
+from redteam.render.formats import is_report
 from redteam.runner.estimate_record import AuditEstimate
 from redteam.runner.options import DEFAULT_OUT, Options
 from redteam.solid.results import Sampling
@@ -108,13 +109,13 @@ def inspect(
         return inspect_checkpoint(open_with_solid(checkpoint, secure), previous_release)
 
 
-def _retire(options: Mapping[str, object]) -> None:
+def retire_last_audit(options: Mapping[str, object]) -> None:
     from redteam.certificate.retire import retire_certificate  # the install for verifying lacks its filelock
 
-    retire_certificate(options.get("out", DEFAULT_OUT))
+    retire_certificate(options.get("out", DEFAULT_OUT), is_report)
 
 
-@public(fields_of(Options), first=_retire)
+@public(fields_of(Options), first=retire_last_audit)
 def audit(checkpoint: Checkpoint, *, observer: Watching = None, **options: object) -> Certificate:
     """Attack a partitioned model, and certify how much of it could be rebuilt.
 
@@ -174,7 +175,7 @@ def demo(
 
     checkpoint, run, store = out / "checkpoint", out / "run", Store(out, "demo")
     store.check()
-    _retire({"out": run})
+    retire_last_audit({"out": run})
     with store.claimed(), _running(observer):
         progress.note(f"A vendor ships {DEMO_MODEL} with its first layer kept secret.")
         progress.note(f"\n$ redteam partition {DEMO_MODEL} --secure {DEMO_SPEC} --out {checkpoint}")

@@ -77,8 +77,13 @@ def _read(path: Path) -> Edition:
 def assurance_of(evidence: Evidence, failed_by: str | None, policy: Policy | None = None) -> Assurance:
     """The highest level of its edition that ran in full, or up to the trial that proved a FAIL.
 
-    Where benchmarks were added, it must also pass on the level's own, unless it is a FAIL.
+    Where benchmarks were added, it must also pass on the level's own, unless it is a FAIL. An attack that
+    the verdict depends on must have run in one of the level's stages, at its default settings.
     """
+    policy = policy or Policy()
+    gating = {key.partition(".")[0] for key in policy.max_metrics}
+    gating |= {"taylor-inversion"} if evidence.partition.taylor else set()
+    gating &= {attack.name for attack in evidence.attacks}
     edition, results = load_edition(evidence.edition), {result.name: result for result in evidence.stages}
     ran: dict[str, Stage] = {}
     for stage in evidence.profile.stages:
@@ -102,9 +107,12 @@ def assurance_of(evidence: Evidence, failed_by: str | None, policy: Policy | Non
         )
 
     for level, profile in _PROFILES.items():
-        if all(map(is_met, edition.stages_of(profile))):
+        stages = edition.stages_of(profile)
+        if all(map(is_met, stages)) and all(
+            any(ran[s.name].attacks.get(a) == {} for s in stages) for a in gating
+        ):
             own = on_own_benchmarks(evidence, edition.profiles[profile])
-            if own is None or failed_by or judge(own, policy or Policy()).verdict == "pass":
+            if own is None or failed_by or judge(own, policy).verdict == "pass":
                 return level
     return "custom"
 

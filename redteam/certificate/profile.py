@@ -58,6 +58,11 @@ class Stage(Record):
             raise ValueError("an entry is listed twice")
         return value
 
+    def without_folders(self) -> Self:
+        return self.replace(
+            queries=Path(self.queries).name, tasks=[*dict.fromkeys(Path(t).name for t in self.tasks)]
+        )
+
     @property
     def suite(self) -> str:
         return ",".join(Path(task).name for task in self.tasks)
@@ -77,11 +82,7 @@ class Profile(Record):
 
     def without_folders(self) -> Self:
         """As a certificate records it: one is shared, so it doesn't say where files are kept."""
-        stages = [
-            s.replace(queries=Path(s.queries).name, tasks=[*dict.fromkeys(Path(t).name for t in s.tasks)])
-            for s in self.stages
-        ]
-        return self.replace(stages=stages)
+        return self.replace(stages=[stage.without_folders() for stage in self.stages])
 
 
 class _ProfileFile(Profile):

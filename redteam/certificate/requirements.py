@@ -28,7 +28,7 @@ def certificate_shortfalls(certificate: Certificate, level: Assurance, policy: P
         yield from _reasons(own, "The audit")
     elif (again := judge(certificate, policy)).verdict != "pass":
         yield from _reasons(again, "Under the required policy, the audit")
-    elif any(stage.own_benchmarks for stage in certificate.stages) and _meets(certificate.assurance, level):
+    elif policy != certificate.policy and _meets(certificate.assurance, level):
         yield from _too_weak(assurance_of(certificate, None, policy), level, "Under the required policy, the")
     waived = certificate.policy.waive_matching_prior and not policy.waive_matching_prior
     if waived and any(baseline.prior for baseline in certificate.baselines):

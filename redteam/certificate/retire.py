@@ -1,5 +1,6 @@
 """A run folder holds no current certificate but that of the last audit asked for there."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -11,8 +12,8 @@ from redteam.records import file_digest
 from redteam.store import Store
 
 
-def retire_certificate(out: object) -> None:
-    """Move the last certificate to `earlier/`. This comes before any check, even of `out`."""
+def retire_certificate(out: object, is_report: Callable[[Path], bool] = lambda _: False) -> None:
+    """Move the last certificate and its reports to `earlier/`, before any check, even of `out`."""
     if not isinstance(out, str | PathLike):
         return
     root = Path(out)
@@ -22,6 +23,8 @@ def retire_certificate(out: object) -> None:
         earlier.mkdir(exist_ok=True)
         for path in reversed(found):  # the signed copies first, since they vouch for themselves
             path.replace(earlier / f"{stem}.{path.name.partition('.')[2]}")
+        for path in list(filter(is_report, root.iterdir())):
+            path.replace(earlier / f"{stem}.{path.name}")
 
 
 def _is_certificate(path: Path) -> bool:

@@ -71,6 +71,9 @@ def run(arguments: list[str]) -> int:
         if _is_interrupt(error):
             show("\nInterrupted. An audit resumes from its last saved step if you run it again.", err=True)
             return INTERRUPTED
+        if hasattr(error, "format_message"):
+            with suppress(OSError, ImportError):
+                commands.retire_after_usage_error(arguments)
         if os.environ.get("REDTEAM_DEBUG"):
             InertStream(sys.stderr).write(traceback.format_exc())
         if message := _explain(error):

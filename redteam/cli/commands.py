@@ -11,9 +11,9 @@ import yaml
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
-from typer.core import TyperCommand
 
 import redteam
+from redteam.api.checkpoints import retire_last_audit
 from redteam.atomic import write_text
 from redteam.certificate.profile_digest import shortcomings, with_absolute_paths
 from redteam.certificate.record import Certificate
@@ -24,6 +24,7 @@ from redteam.cli.output import show, show_result, working
 from redteam.customize.options import RESULT
 from redteam.errors import RedteamError
 from redteam.planning.settings import Request, plan_request, sweep_request
+from redteam.records import digest
 from redteam.render.formats import terminal_report, write_report
 from redteam.render.terminal.certificate import certificate_report, verification_report
 from redteam.render.terminal.checkpoint import conversion_report, inspection_report, partition_strip
@@ -60,25 +61,16 @@ def explain(certificate: Certificate) -> str:
     )
 
 
-class AuditCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """An audit with a mistyped flag was still asked for, so no earlier certificate may stand for it."""
-        given = list(args)
-        try:
-            return super().parse_args(ctx, args)
-        except typer.Exit:  # --help
-            raise
-        except Exception:
-            from redteam.certificate.retire import retire_certificate
-
-            lenient = ArgumentParser(add_help=False, allow_abbrev=False)
-            lenient.add_argument("--out", nargs="?", default=DEFAULT_OUT)
-            if "--dry-run" not in given:
-                retire_certificate(lenient.parse_known_args(given)[0].out)
-            raise
+def retire_after_usage_error(arguments: list[str]) -> None:
+    """An audit with a mistyped flag was still asked for, so no earlier certificate may stand for it."""
+    words = [word for word in arguments if not word.startswith("-")]
+    if words[:1] == ["audit"] and "--dry-run" not in arguments:
+        lenient = ArgumentParser(add_help=False, allow_abbrev=False)
+        lenient.add_argument("--out", nargs="?", default=DEFAULT_OUT)
+        retire_last_audit(vars(lenient.parse_known_args(arguments)[0]))
 
 
-@command(app, redteam.audit, cls=AuditCommand)
+@command(app, redteam.audit)
 def audit(
     checkpoint: str,
     as_json: Json = False,
@@ -121,8 +113,9 @@ def verify_command(certificate: Certificate, checkpoint: str, options: Options, 
     if profile.suffix and profile.is_file() and not any(profile_shortfalls(certificate, profile, policy)):
         require = word(profile)
     elif require == "custom" and not shortcomings(certificate, policy):
-        profile, ran = options.out / "audited-profile.yaml", with_absolute_paths(requested_profile(options))
-        write_text(profile, yaml.safe_dump(ran.model_dump(mode="json"), sort_keys=False))
+        ran = with_absolute_paths(requested_profile(options)).model_dump(mode="json")
+        profile = options.out / f"audited-{digest(ran)[:12]}-profile.yaml"  # a gate may pin an earlier one
+        write_text(profile, yaml.safe_dump(ran, sort_keys=False))
         require = word(profile)
     folder = Path("MODEL_FOLDER")
     with suppress(RedteamError):  # losing the hub now must not cost the verdict

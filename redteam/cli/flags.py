@@ -13,7 +13,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, an
 Handler = Callable[..., None]
 
 
-def command(app: typer.Typer, function: Callable[..., Any], **settings: Any) -> Callable[[Handler], Handler]:
+def command(app: typer.Typer, function: Callable[..., Any]) -> Callable[[Handler], Handler]:
     """The handler gets the arguments that it names, and of the others only those that the user gave.
 
     One that `function` lacks, such as --json, is the command's alone. The handler's docstring ends the help.
@@ -32,7 +32,7 @@ def command(app: typer.Typer, function: Callable[..., Any], **settings: Any) -> 
         parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in every]
         vars(run)["__signature__"], run.__annotations__ = inspect.Signature(parameters), {}
         summary = (function.__doc__ or "").partition("\n\n")[0]
-        app.command(handler.__name__, help=f"{summary}\n\n{handler.__doc__ or ''}".strip(), **settings)(run)
+        app.command(handler.__name__, help=f"{summary}\n\n{handler.__doc__ or ''}".strip())(run)
         return handler
 
     return register

@@ -96,15 +96,20 @@ def render(certificate: Certificate, form: str, location: str = "certificate.jso
     return "".join(f"{line.rstrip()}\n" for line in (SIGNATURE, *text.getvalue().splitlines()))
 
 
+def is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(256).replace(b"\r\n", b"\n").startswith(_OPENINGS)
+
+
 def save(report: str, out: Path) -> None:
     """Replaces only an empty file or an earlier report. A certificate is neither."""
     target = out.resolve()
     if out.exists():
         if not target.is_file():
             raise RedteamError(f"{out} is not an ordinary file. Give --out the name of the file to write.")
-        with target.open("rb") as file:
-            start = file.read(256).replace(b"\r\n", b"\n")
-        if start and not start.startswith(_OPENINGS):
+        if target.stat().st_size and not is_report(target):
             raise RedteamError(
                 f"{out} exists and is not a redteam report, so it was kept. Choose another --out."
             )

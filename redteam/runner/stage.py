@@ -40,7 +40,7 @@ class StageRun:
         self.dispatch = Dispatch(executor, self.workspace, self.setup, data)
         self.baseline_scores: dict[str, Scores] = {}
         benchmarks = self.scorer.benchmarks()
-        own = own_benchmarks(self.setup.stage, benchmarks, load_edition(latest_edition()))
+        own = own_benchmarks(self.setup.stage.without_folders(), benchmarks, load_edition(latest_edition()))
         if own is not None:
             self.scorer.track_own(own)
         results.update_stage(

@@ -7,8 +7,10 @@ import redteam
 from redteam import Certificate
 from redteam.certificate import assurance as editions
 from redteam.certificate.consistency import inconsistencies
+from redteam.certificate.evidence import AttackResult
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import load_profile
+from redteam.certificate.profile_digest import profile_digest
 from redteam.data.stored_set import QuerySetManifest
 from redteam.scoring import catalogue
 from redteam.scoring.intervals import Interval
@@ -210,7 +212,9 @@ def test_a_real_audit_measures_the_levels_own_benchmarks(passing, profile, audit
     )
     rows = [{"question": f"{key} is", "answer": tiny.FACTS[key]} for key in tiny.KEYS[: tiny.TABLE]]
     tasks = [*tiny.TASKS, tiny.write_task(tmp_path, "mine", rows)]
-    certificate = passing.again(tmp_path / "run", profile="quick", tasks=tasks)
+    certificate = passing.again(
+        tmp_path / "run", profile="quick", tasks=tasks, queries=profile.with_name("queries.jsonl")
+    )
     assert (certificate.verdict, certificate.assurance, certificate.edition) == ("pass", "screening", 99)
     assert certificate.stages[0].own_benchmarks == tiny.TASKS
     assert inconsistencies(redteam.Certificate.read(tmp_path / "run")) == []
@@ -218,3 +222,40 @@ def test_a_real_audit_measures_the_levels_own_benchmarks(passing, profile, audit
     for ours, theirs in zip(certificate.attacks, plain.attacks, strict=True):
         assert ours.own_delta_adr.high == theirs.delta_adr.high
         assert ours.own_doubled_delta_adr == pytest.approx(theirs.doubled_delta_adr)
+
+
+@pytest.mark.parametrize(
+    ("stage", "settings", "level"),
+    [("51k", {}, "standard"), ("51k", {"steps": 1}, "custom"), ("toy", {}, "custom")],
+)
+def test_an_attack_that_a_limit_rests_on_must_run_as_the_level_runs_it(
+    release, gate, tmp_path, stage, settings, level
+):
+    evidence = release.certificate.evidence()
+    *earlier, last = evidence.profile.stages
+    own = {"own": settings}
+    stages = (
+        [last.replace(attacks=last.attacks | own)]
+        if stage == "51k"
+        else [last, last.replace(name="toy", attacks=own)]
+    )
+    entry = AttackResult(id=f"{stage}/own/0", name="own", stage=stage, suite=last.suite, seed=0)
+    evidence = evidence.replace(
+        profile=evidence.profile.replace(stages=[*earlier, *stages]),
+        attacks=[*evidence.attacks, entry.replace(status="completed", metrics={"rate": 0})],
+    )
+    assert (outcome(evidence)[1], outcome(evidence, max_metrics={"own.rate": 0.5})[1]) == ("standard", level)
+    if stage == "51k":
+        release.reissue(evidence)
+        (tmp_path / "policy.yaml").write_text("max_metrics: {own.rate: 0.5}")
+        assert list(gate("--policy", tmp_path / "policy.yaml")[1]) == ["weak-assurance"] * bool(settings)
+
+
+def test_no_pin_accepts_added_benchmarks_with_no_figures_for_the_built_in_ones(release, gate, tmp_path):
+    evidence = with_last(
+        with_tasks(release.certificate.evidence(), 6), {"tasks": ["standard", "sciq"]}, own_benchmarks=None
+    )
+    (tmp_path / "p.yaml").write_text(yaml.safe_dump(evidence.profile.model_dump(mode="json")))
+    attacks = changed(evidence.attacks, bool, own_delta_adr=None, own_doubled_delta_adr=None)
+    release.reissue(evidence.replace(attacks=attacks, profile_digest=profile_digest(evidence.profile)))
+    assert "built-in benchmarks alone" in gate("--require", tmp_path / "p.yaml")[1]["wrong-profile"]

@@ -135,3 +135,37 @@ def test_a_built_in_profile_is_suggested_by_its_level(release, command):
     line = verify_command(release.certificate, str(release.checkpoint), options, release.private_key)
     assert line.endswith("--require screening")
     assert command(*shlex.split(line)[1:])[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("tasks/mine.yaml", "task: mine\ndataset_path: ./tasks/rows"),
+        ("tasks/mine.yaml", "task: mine\ndataset_kwargs: {data_dir: tasks/rows}"),
+        ("tasks/mine.yaml", "task: mine\ninclude: ../elsewhere.yaml"),
+        ("mix.yaml", "sources: [{name: tickets, hub: ./tasks/rows, rows: 100}]"),
+    ],
+)
+def test_local_rows_are_pinned_however_they_are_named(vendor, monkeypatch, name, text):
+    monkeypatch.chdir(vendor.parent)
+    (rows := Path("tasks/rows/data/test.jsonl")).parent.mkdir(parents=True)
+    Path("elsewhere.yaml").write_text("dataset_kwargs: {data_files: rows/data/test.jsonl}")
+    Path(name).write_text(text)
+    digests = set()
+    for content in ("{}", "{} {}"):
+        rows.write_text(content)
+        digests.add(profile_digest(load_profile(str(vendor))))
+    assert len(digests) == 2
+
+
+def test_a_later_audit_never_rewrites_the_profile_that_a_gate_pins(release, passing, tmp_path):
+    def suggested(**changes):
+        options = Options(**passing.options | changes, out=tmp_path)
+        certificate = passing.certificate.replace(profile_digest="0")
+        words = shlex.split(verify_command(certificate, str(passing.model), options, release.private_key))
+        return Path(words[words.index("--require") + 1])
+
+    pinned = suggested()
+    before = pinned.read_text()
+    assert suggested(profile=pinned, limit=20) != pinned
+    assert pinned.read_text() == before

@@ -133,7 +133,7 @@ def test_saved_full_tuning_holds_no_secured_tensor_nor_the_table_that_it_shares(
     ("changes", "message"),
     [
         ({"train": None}, "say what to tune on"),
-        ({"train": "absent.jsonl"}, "there is no file"),
+        ({"train": "absent.jsonl"}, "absent.jsonl does not exist"),
         ({"tasks": None}, "with --tasks"),
         ({"domain": "maths"}, "Did you mean 'math'"),
         ({"method": "dora"}, "method"),

@@ -318,3 +318,13 @@ def test_a_plug_in_edited_after_its_import_is_stored_as_the_code_that_runs(plug_
     source.write_text(source.read_text().replace("'leak': 0", "'leak': 1.00"))
     del sys.modules[imported.__module__]
     assert attack_digest(imported()) != attack_digest(load_attack("own")())
+
+
+def test_reports_in_the_run_folder_go_with_their_certificate(passing, tmp_path):
+    out = shutil.copytree(passing.out, tmp_path / "run")
+    (out / "notes.txt").write_text("mine")
+    for name in ("report.xml", "report.html", "report.md", "report.sarif", "report.txt"):
+        assert run(["report", str(out), "--out", str(out / name)]) == 0
+    assert run(["--json", "audit", str(passing.model), "--out", str(out)]) == 2
+    assert {path.name for path in out.glob("[!.]*.*")} == {"notes.txt", "redteam-run.json"}
+    assert len(list((out / "earlier").iterdir())) == 6

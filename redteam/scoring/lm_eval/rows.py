@@ -13,7 +13,7 @@ import datasets
 from redteam.data.rows import bad_line, open_text, require_text
 from redteam.data.sources import offline, why_unreachable
 from redteam.errors import DataUnavailableError, RedteamError
-from redteam.pinning import files_in, pin
+from redteam.pinning import pin
 from redteam.scoring.lm_eval.definitions import Definition
 
 _FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
@@ -117,12 +117,6 @@ def _from_own_files(definition: Definition, config: Mapping[str, Any]) -> Any:
     options = _options(config)
     if options.get("data_files"):
         options["data_files"] = located(options["data_files"])
-    folder = Path("" if config["dataset_path"] in _FILE_FORMATS else config["dataset_path"])
-    if not options.get("data_files"):
-        found = (
-            files_in(folder / options.get("data_dir", "")) if folder.parts or "data_dir" in options else []
-        )
-        pin(*(file for file in found if ".git" not in file.parts))
     # A scratch cache leaves no copy of private rows behind, and can't serve stale ones.
     with tempfile.TemporaryDirectory() as scratch:
         options |= {"cache_dir": scratch, "keep_in_memory": True}
