@@ -62,6 +62,20 @@ class Training(Record):
     milestones: tuple[Milestone, ...]
 
 
+class Solution(Record):
+    """A secured part that was solved for rather than trained."""
+
+    part: str
+    method: str
+    """A few words on how, for the report."""
+    kind: Literal["exact", "subspace", "start"]
+    """`subspace` is right up to a square matrix, which is left to learn. `start` is only a first guess."""
+    error: float
+    """The relative error on fresh queries, which the solve did not use."""
+    tensors: tuple[str, ...]
+    """Those that it fixes, by name in memory."""
+
+
 class Replica(Record):
     """Rebuilt weights. The file holds every secured tensor, and whatever else trained, by name in memory."""
 
@@ -73,6 +87,7 @@ class Replica(Record):
     """A few words on what the attack did, for the report."""
     training: Training | None = None
     controls: tuple[Control, ...] = ()
+    solutions: tuple[Solution, ...] = ()
 
 
 class Metrics(Record):
