@@ -148,7 +148,8 @@ def test_a_prior_gives_a_head_start(learned, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "spec"), [("skip", "head"), ("skip", "all"), ("sem", "all"), ("linear-solve", "0.mlp")]
+    ("name", "spec"),
+    [("skip", "head"), ("skip", "all"), ("sem", "all"), ("linear-solve", "0.mlp"), ("linear-solve", "all")],
 )
 def test_an_attack_says_why_it_does_not_apply(name, spec, learned, tmp_path):
     assert load_attack(name)().inapplicable(rig(learned, spec, tmp_path).victim.release)

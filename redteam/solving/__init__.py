@@ -1,0 +1,1 @@
+"""Secured parts that a thief can work out from queries, with no training."""
