@@ -1,6 +1,6 @@
 """How closely a thief recovers a secured head, against the true weights, at `quick`'s budget.
 
-python -m benchmarks.heads [TRAINING HELD_OUT]
+Run: python -m benchmarks.heads [TRAINING HELD_OUT]
 
 The arguments are folders of token rows. Without them, the queries are random tokens.
 """

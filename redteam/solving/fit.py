@@ -25,7 +25,8 @@ def measure_fit(given: Tensor, true: Tensor, noise: float, absorbed: float = 0, 
     spread, residual = (each.var(1).mean().item() for each in (true, true - given))
     if not (math.isfinite(residual) and 0 < spread < math.inf):
         return Fit(1.0, False)
-    excess = max(residual - noise * max(1 - absorbed, 0), 0)
+    # Never below what is expected: taking out the noise can leave nothing by chance.
+    excess = max(residual - noise * max(1 - absorbed, 0), inherited)
     spread = max(spread - noise, excess, 1e-30)
     chance = 4 * noise * math.sqrt(5 / true.numel())  # four standard errors of a Laplace sample's variance
     rounded = rounding(true, noise) ** 2 * true.square().mean().item()

@@ -85,6 +85,18 @@ def test_the_head_is_solved_behind_layers(family, changes, spec, dtype, tmp_path
     assert relative_error(model, solved) < limit
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_uneven_gains_and_a_large_shared_logit_do_not_spoil_an_exact_solution(dtype, tmp_path):
+    """Trained GPT-2 has both."""
+    model = model_of("gpt_neox")
+    model.gpt_neox.final_layer_norm.weight.data[:3] = torch.tensor([0, 0.004, 8])
+    model.get_output_embeddings().weight.data += 0.5 * torch.randn(32)
+    setting = setting_of(model, "1-3,head", tmp_path, dtype)
+    solved = solve_head(setting.victim, setting.trial)
+    assert solved.solution.kind == "exact"
+    assert relative_error(model, solved) < (1e-4 if dtype == torch.float32 else 0.02)
+
+
 def test_a_logit_scale_is_undone(tmp_path, monkeypatch):
     monkeypatch.setitem(tiny.FAMILIES, "cohere", {"logit_scale": 0.25})
     model = model_of("cohere")
@@ -146,10 +158,29 @@ def test_probes_that_fit_another_head_are_not_believed(tmp_path):
     assert solve_head(victim, setting.trial).solution.kind == "subspace"
 
 
-def test_logits_alone_give_the_span_of_a_head_behind_a_projection(tmp_path):
-    model = model_of("opt", **PROJECTED)
-    setting = setting_of(model, "all", tmp_path)
-    assert outside_span(model, solve_head(setting.victim, setting.trial)) < 1e-4
+@pytest.mark.parametrize(
+    ("family", "changes", "dtype", "spec", "limit"),
+    [
+        ("opt", PROJECTED, torch.float32, "all", 1e-4),
+        ("llama", {}, torch.bfloat16, "all", 0.01),
+        ("llama", {}, torch.float32, "all,noise:0.1", 0.1),
+    ],
+)
+def test_logits_alone_give_the_span(family, changes, dtype, spec, limit, tmp_path):
+    model = model_of(family, **changes)
+    setting = setting_of(model, spec, tmp_path, dtype)
+    solved = solve_head(setting.victim, setting.trial)
+    assert outside_span(model, solved) < limit
+    assert 0 < solved.flops <= 0.05 * setting.trial.budget.flops
+
+
+def test_a_public_matrix_behind_a_clamp_gives_only_a_start(tmp_path):
+    setting = setting_of(model_of("qwen2", **SEVEN), "sap", tmp_path)
+    solved = solve_head(changed_input(setting, lambda x: x.clamp(-4, 4)), setting.trial)
+    assert (solved.solution.kind, solved.solution.tensors) == ("start", ())
+    assert {name: tensor.tolist() for name, tensor in solved.tensors.items()} == {
+        "model.norm.weight": [1] * 32
+    }
 
 
 @pytest.mark.parametrize("family", ["qwen2", "phi", "gpt2", "gemma2"])
