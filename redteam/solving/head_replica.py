@@ -178,7 +178,7 @@ class HeadReplica:
         """`outputs` @ the matrix, in float64, ignoring as softmax does what is added to every logit alike."""
         weight = self._head.weight
         mean, shifts = weight.mean(0).double(), outputs.mean(1, keepdim=True).double()
-        total = mean.new_zeros(len(outputs), len(mean))
+        total: Tensor = mean.new_zeros(len(outputs), len(mean))
         for part, rows in zip(
             outputs.split(_VOCABULARY_CHUNK, 1), weight.split(_VOCABULARY_CHUNK), strict=True
         ):

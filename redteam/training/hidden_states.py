@@ -24,8 +24,8 @@ class HiddenStates:
         leverage = torch.linalg.qr(head.weight[ids].float()).Q.square().sum(1)
         self.columns = ids[leverage.topk(min(len(ids), _COLUMNS * width)).indices].sort().values
         """The vocabulary ids whose logits it needs: those that say most about the weakest directions."""
-        self._inverse = torch.linalg.pinv(head.weight[self.columns].double(), rtol=1e-6).T.float()
-        self._bias = 0.0 if head.bias is None else head.bias[self.columns].float()
+        self._inverse: Tensor = torch.linalg.pinv(head.weight[self.columns].double(), rtol=1e-6).T.float()
+        self._bias: Tensor | float = 0.0 if head.bias is None else head.bias[self.columns].float()
         self._uncapped = Uncapped(model)
         self.flops_per_token: int = 2 * len(self.columns) * width
         self.setup_flops: int = 4 * len(ids) * width**2 + svd_flops(len(self.columns), width)
@@ -33,7 +33,8 @@ class HiddenStates:
     def __call__(self, logits_at_columns: Tensor) -> Tensor:
         """[positions, width], in float32."""
         with torch.autocast(logits_at_columns.device.type, enabled=False):
-            return (self._uncapped(logits_at_columns.float()) - self._bias) @ self._inverse
+            outputs: Tensor = self._uncapped(logits_at_columns.float()) - self._bias
+            return outputs @ self._inverse
 
 
 class Uncapped:

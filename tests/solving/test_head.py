@@ -233,7 +233,8 @@ def test_noise_is_averaged_down_within_the_allowance(spec, limit, tmp_path):
 
 def test_noise_that_the_queries_cannot_wear_down_fails_the_control(tmp_path):
     setting = setting_of(model_of("llama"), "head,noise:20", tmp_path)
-    replica = load_attack("linear-solve")().run(setting.victim, setting.trial)
+    victim = VictimAdapter(setting.oracle, setting.checkpoint, 40)
+    replica = load_attack("linear-solve")().run(victim, setting.trial)
     assert [control.held for control in replica.controls] == [False]
 
 
