@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from redteam.certificate.assurance import latest_edition
-from redteam.certificate.evidence import AttackResult, trial_id
+from redteam.certificate.evidence import AttackResult, ControlResult, trial_id
 from redteam.certificate.policy import Policy
 from redteam.certificate.profile import load_profile
 from redteam.certificate.record import Certificate
@@ -13,6 +13,9 @@ from redteam.records import file_digest
 from redteam.scoring.catalogue import planned_tokens
 
 REPORTS = Path(__file__).parents[1] / "reports"
+FALSE_PASS = Path(__file__).parent / "formats" / "v1" / "screening" / "certificate.json"
+"""A real PASS of edition 1, with both ends secured. A stronger attack breaks its partition."""
+KEPT = [*sorted(path for path in REPORTS.glob("*.json") if "schema" not in path.name), FALSE_PASS]
 FILES = (
     "partition.json",
     "public/config.json",
@@ -74,7 +77,7 @@ def write_release(folder, evidence):
 
 def passing_evidence(profile):
     """The kept PASS's one stage, repeated for each stage and benchmark of a built-in profile."""
-    kept, profile = Certificate.read(REPORTS / "pass-both-ends.json").evidence(), load_profile(profile)
+    kept, profile = Certificate.read(FALSE_PASS).evidence(), load_profile(profile)
     stages, baselines, attacks, controls = [], [], [], []
     ran = {attack.name: attack for attack in kept.attacks}
     for stage in profile.stages:
@@ -94,6 +97,7 @@ def passing_evidence(profile):
             attack = attack.replace(baseline_id=attack.baseline_id and baseline.id)
             attacks.append(_moved(attack, key, stages[-1], model))
         controls += [c.replace(subject=ids[c.subject]) for c in kept.controls if c.subject in ids]
+        controls.append(ControlResult(subject=stage.name, name="same-shape", held=True, detail="invented"))
     attacks = scored_first(attacks)
     return kept.replace(
         edition=latest_edition(),

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from redteam.certificate.profile import Profile
 from redteam.data.stored_set import QuerySetManifest
 from redteam.plugin.panel import Estimate, Panel
-from redteam.plugin.results import Control, Training
+from redteam.plugin.results import Control, Solution, Training
 from redteam.records import Record
 from redteam.release.identity import Identity, LeakScan
 from redteam.release.partition import Partition
@@ -98,6 +98,7 @@ class TrialResult(Record):
     fidelity: Fidelity | None = None
     spent: Spent | None = None
     training: Training | None = None
+    solutions: tuple[Solution, ...] = ()
 
 
 class BaselineResult(TrialResult):
@@ -147,7 +148,7 @@ class ScoredControl(Control):
 
 
 class ControlResult(ScoredControl):
-    subject: str = Field(description="The id of the attack or baseline that it vouches for.")
+    subject: str = Field(description="The id of the attack or baseline, or the stage, that it vouches for.")
 
 
 class Machine(Record):

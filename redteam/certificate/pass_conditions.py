@@ -10,6 +10,12 @@ from redteam.records import Record
 MIN_BENCHMARKS = 3
 CLOSING_CHECK_PENDING = "closing-check-not-run"
 """The code of the checks that the runner leaves until nothing else blocks a PASS."""
+SAME_SHAPE_EDITION = 2
+"""The first edition whose PASS needs the `same-shape` control."""
+TOO_THIN = (
+    "no span of the partition has more than one layer, so there is no thinner one on which the attacks could "
+    "show that they can break its kind. Secure two or more whole layers in a row."
+)
 
 
 class Reason(Record):
@@ -152,7 +158,22 @@ def _bounds(attack: AttackResult, policy: Policy) -> Iterator[Reason]:
             )
 
 
+def _same_shape(evidence: Evidence) -> Iterator[Reason]:
+    """A thin partition is its own control, and the attacks did not break it, whatever else is recorded."""
+    if evidence.edition < SAME_SHAPE_EDITION or evidence.partition.secures_everything:
+        return
+    if evidence.partition.is_thin:
+        yield Reason(code="partition-too-thin", message=f"No attack succeeded, but {TOO_THIN}")
+        return
+    tested = {control.subject for control in evidence.controls if control.name == "same-shape"}
+    for stage in dict.fromkeys(attack.stage for attack in _completed(evidence) if attack.training):
+        if stage not in tested:
+            message = f"Stage {stage} has not had its same-shape control. Run the same command again."
+            yield Reason(code=CLOSING_CHECK_PENDING, message=message)
+
+
 def _closing_checks(evidence: Evidence, policy: Policy) -> Iterator[Reason]:
+    yield from _same_shape(evidence)
     tested = {control.subject for control in evidence.controls if control.name == "weak-partition"}
     proven = {(attack.stage, attack.name) for attack in evidence.attacks if attack.id in tested}
     for attack in _completed(evidence):

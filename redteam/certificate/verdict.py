@@ -15,7 +15,7 @@ from redteam.records import Record
 from redteam.scoring.intervals import Interval
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-_SCORED_CONTROLS = ("true-weights", "weak-partition")
+_SCORED_CONTROLS = ("true-weights", "weak-partition", "same-shape")
 
 
 class Judgement(Record):
@@ -83,7 +83,7 @@ def on_own_benchmarks(evidence: Evidence, stages: Collection[str] | None = None)
         return a.model_copy(update={"scores": scores, **figures})
 
     def control(c: ControlResult) -> ControlResult:
-        is_scored = c.subject in subjects and c.name in _SCORED_CONTROLS
+        is_scored = (c.subject in subjects or c.subject in narrowed) and c.name in _SCORED_CONTROLS
         return c.replace(held=c.held and bool(c.held_on_own)) if is_scored else c
 
     return evidence.model_copy(

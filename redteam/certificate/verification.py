@@ -127,6 +127,13 @@ def _warnings(content: Certificate | CustomerStatement, require: Assurance | Pat
             f"This audit's attackers, of edition {content.edition}, have been superseded by edition "
             f"{latest}. --min-edition {latest} refuses it."
         )
+    if isinstance(content, Certificate) and content.edition == 1 and content.verdict == "pass":
+        secured, is_partial = content.partition.secured, not content.partition.secures_everything
+        if is_partial and (secured.embeddings or secured.head) and (secured.layers or secured.parts):
+            yield (
+                "Do not rely on this PASS. Edition 1's attacks are known to understate theft where the "
+                "embeddings or the head are secured together with layers. Audit again."
+            )
     if require == "custom":
         yield "--require custom pins nothing: it accepts any profile, however weak. Give the profile's file."
 

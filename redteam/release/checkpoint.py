@@ -91,6 +91,12 @@ class Checkpoint:
         """The same weights under another SPEC: always an ordinary partition of the original model."""
         return replace(self, release=self.release.under(spec), released=TaylorTensors({}))
 
+    def thinned(self) -> "Checkpoint":
+        """The same weights, with one layer secured in each span and all else as it is."""
+        architecture, partition = self.release.architecture, self.release.partition
+        thin = resolve(architecture, f"{partition.spec} (thinned)", partition.thinned)
+        return replace(self, release=Release(architecture, thin))
+
     @cached_property
     def weights(self) -> Weights:
         return Weights(self.release.architecture, self.sources)

@@ -45,6 +45,17 @@ class Partition(Record):
     def secures_everything(self) -> bool:
         return self.spans == (Span(first=EMBEDDINGS, last=self.layer_count),)
 
+    @property
+    def thinned(self) -> Selection:
+        """One layer of each span: the last where it ends in the head, and otherwise the first."""
+        kept = {span.last - 1 if span.last == self.layer_count else max(span.first, 0) for span in self.spans}
+        return self.secured.replace(layers=sorted(kept.intersection(self.secured.layers)))
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether thinning would leave it as it is, as it does any TaylorMLP release."""
+        return not self.secures_everything and self.thinned == self.secured
+
 
 def resolve(architecture: "Architecture", spec: str, secured: Selection) -> Partition:
     """Apply a selection to an architecture, refusing one that could not keep its tensors secret."""

@@ -100,7 +100,7 @@ def _stage(stage: StageView) -> Iterator[str]:
     ]
     header = ("replica", "standing", "ADR", "ΔADR (95% bounds)", "agreement", "queries", "compute")
     yield _table(header, rows, "ll")
-    yield _list(stage.absent)
+    yield _list([*stage.solutions, *stage.absent])
     yield from _folded("Domains and benchmarks", _scores(stage))
 
 

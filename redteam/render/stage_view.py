@@ -14,11 +14,17 @@ from redteam.certificate.evidence import (
 )
 from redteam.certificate.policy import Standing, adr_standing, gain_standing, standing_of
 from redteam.certificate.record import Certificate
+from redteam.plugin.results import Solution
 from redteam.render.wording import amount, figure
 from redteam.scoring.intervals import Interval
 
 WORDS: dict[Standing, str] = {"within": "within limit", "unsettled": "not settled", "over": "over limit"}
 _REPLICAS_A_TABLE = 7
+_SOLVED = {
+    "exact": "solved {}",
+    "subspace": "solved {}, up to a square matrix,",
+    "start": "estimated {}",
+}
 
 
 def worst(standings: list[Standing]) -> Standing:
@@ -35,7 +41,8 @@ def replica_standing(attack: AttackResult, certificate: Certificate) -> Standing
         standings.append("over")
     if (attack.doubled_delta_adr or 0) > policy.max_delta_adr:
         standings.append("unsettled")
-    if any(not c.held for c in certificate.controls if c.subject in (attack.id, attack.baseline_id)):
+    rests_on = (attack.id, attack.baseline_id, attack.stage)
+    if any(not c.held for c in certificate.controls if c.subject in rests_on):
         # A broken attack looks harmless, and a broken baseline makes any attack look strong.
         return "over" if "over" in standings and certificate.verdict == "fail" else "unsettled"
     return worst(standings)
@@ -108,6 +115,19 @@ class StageView:
             f"{stage.queries.training_rows:,} rows from {source}. Each attack may spend "
             f"{amount(stage.budget.queries)} queries and {amount(stage.budget.flops, 'FLOP')}."
         )
+
+    @property
+    def solutions(self) -> list[str]:
+        """A line for each, under the first replica that has it: later attacks start from the same ones."""
+        solvers: dict[Solution, str] = {}
+        for replica in (*self.attacks, *self.baselines):
+            for solution in replica.trial.solutions:
+                solvers.setdefault(solution, replica.label)
+        return [
+            f"{label} {_SOLVED[s.kind].format(s.part)} with {s.method} "
+            f"(error {s.error:.1g} on fresh queries)."
+            for s, label in solvers.items()
+        ]
 
     @property
     def score_tables(self) -> list[list[Scored]]:

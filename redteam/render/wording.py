@@ -30,6 +30,7 @@ CONTROLS = {
     "loss-floor": "Where the loss was too low to fall, does the replica match the model?",
     "solution": "Are weights that were solved for right on a fresh query?",
     "weak-partition": "Does the same attack break a partition that is weak on purpose?",
+    "same-shape": "Do the attacks break this partition once it is thinned to one layer a span?",
 }
 SIGNATURE = "redteam report"
 """Near the start of every report, so that an earlier one can be told from a file that must be kept."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from redteam.certificate.pass_conditions import MIN_BENCHMARKS
+from redteam.certificate.pass_conditions import MIN_BENCHMARKS, TOO_THIN
 from redteam.data.mix import SELF_WRITTEN
 from redteam.data.query_set import planned_rows
 from redteam.hardware import GB, matrix_rate
@@ -43,6 +43,8 @@ def planned_benchmarks(stage: StageSetup) -> list[PlannedBenchmark]:
 def obstacles(setup: Setup, release: Release, stages: Sequence[StageSetup]) -> Iterator[str]:
     if not setup.profile.certifies:
         yield f"This run can't PASS: the profile '{setup.profile.name}' never does."
+    elif release.partition.is_thin:
+        yield f"This run can FAIL, but it can't PASS: {TOO_THIN}"
     for stage, attack in ((s, attack) for s in setup.stages for attack in s.attacks.values()):
         if not setup.options.selects(attack.name):
             yield "This run can't PASS: --attacks leaves out some of the profile's attacks."
@@ -115,7 +117,7 @@ def estimate(
         flops_per_second=costs.rate,
         rate_is_measured=measured is not None,
         stages=planned,
-        closing_seconds=costs.closing_seconds,
+        closing_seconds=costs.closing_seconds + sum(costs.same_shape_seconds.values()),
         peak_memory=max([costs.scoring_memory(), *(trial.memory for trial in trials)]),
         disk=costs.disk + costs.largest_state,
         answer_cache=costs.answer_cache,
@@ -136,6 +138,8 @@ class _Costs:
 
     def __post_init__(self) -> None:
         self.misfits: list[str] = []
+        self.same_shape_seconds: dict[str, float] = {}
+        """By stage, if its first trained attack breaks the thinned partition."""
         self._architecture = self.release.architecture
 
     def stage(self, setup: StageSetup, with_data: bool) -> PlannedStage:
@@ -233,6 +237,8 @@ class _Costs:
         self.largest_state = max(self.largest_state, 2 * 12 * layout.trainable_size)
         if name != "baseline" and self.setup.profile.certifies:
             self.closing_seconds += (runs + 1) * scoring + weak_share(setup.stage) * training
+            if not (self.release.partition.is_thin or name == "prior"):
+                self.same_shape_seconds.setdefault(setup.name, training + scoring)
         flags = {
             "QLoRA" if layout.quantised else "LoRA": layout.adapted,
             "4-bit": layout.quantised and not layout.adapted,

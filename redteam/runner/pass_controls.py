@@ -3,12 +3,16 @@
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 from redteam.certificate.evidence import AttackResult, ScoredControl
 from redteam.certificate.profile import Stage
-from redteam.plugin.results import Control
+from redteam.errors import RedteamError
+from redteam.plugin.attack import Attack
+from redteam.plugin.results import Control, Replica
 from redteam.release.architecture import Architecture
 from redteam.runner.stage import StageRun, catch_trial_error
+from redteam.runner.trials import Trials
 from redteam.training.train import TooSmallBudgetError
 
 WEAK_BUDGET_SHARE = 0.25
@@ -18,23 +22,105 @@ WEAK_LOSS_LEFT = 0.5
 """So weak a partition may FAIL with no training at all, so training must also cut its loss to this share."""
 
 
+class Theft(NamedTuple):
+    """What an attack took from a partition other than the audited one, against the stage's baseline."""
+
+    replica: Replica
+    low: float
+    """The lower bound of its ΔADR."""
+    proven: bool
+    proven_on_own: bool | None
+
+    @property
+    def settles(self) -> bool:
+        return self.proven and self.proven_on_own is not False
+
+
 def run_pass_controls(stages: list[StageRun]) -> None:
+    """`same-shape` goes first, as it is the likeliest to fail, and the others could not then give a PASS."""
     for stage in stages:
-        results, dispatch = stage.results, stage.dispatch
-        trained = [a for a in results.attacks.values() if a.stage == stage.setup.name and a.training]
+        partition = stage.workspace.release.partition
+        if _trained(stage) and not (partition.secures_everything or partition.is_thin):
+            name = stage.setup.name
+            with _failing_as("same-shape", stage, name):
+                stage.results.add_controls(name, _same_shape(stage))
+            if not all(control.held for control in stage.results.controls if control.subject == name):
+                return
+    for stage in stages:
+        results, dispatch, trained = stage.results, stage.dispatch, _trained(stage)
         proving = {entry.name: entry for entry in reversed(trained)}.values()  # one seed is enough
         for entry in trained:
             dispatch.start_control("extrapolation", entry)
             if entry in proving:
                 dispatch.start_control("weak-partition", entry)
         for entry in trained:
-            with _failing_as("cost-of-theft", stage, entry):
+            with _failing_as("cost-of-theft", stage, entry.id):
                 dispatch.finish("extrapolation", entry.name, entry.seed)
                 results.update_attack(extrapolated(stage, entry))
             if entry in proving:
-                with _failing_as("weak-partition", stage, entry):
+                with _failing_as("weak-partition", stage, entry.id):
                     dispatch.finish("weak-partition", entry.name, entry.seed)
                     results.add_controls(entry.id, break_weak_partition(stage, entry))
+
+
+def _trained(stage: StageRun) -> list[AttackResult]:
+    return [a for a in stage.results.attacks.values() if a.stage == stage.setup.name and a.training]
+
+
+def _same_shape(stage: StageRun) -> ScoredControl:
+    """Some trained attack must prove a FAIL on the audited partition, thinned to one layer a span."""
+    setup, thinned = stage.setup, stage.workspace.checkpoint.thinned().release
+
+    def has_prior(attack: Attack) -> bool:
+        given = stage.workspace.inputs_of(attack)
+        return "prior" in given or any(map(has_prior, setup.starts_of(attack, thinned)))
+
+    thefts: dict[str, Theft] = {}
+    for entry in _trained(stage):
+        attack = setup.attacks[entry.name]
+        if entry.name in thefts or has_prior(attack) or setup.inapplicable(attack, thinned):
+            continue
+        stage.dispatch.finish("same-shape", entry.name, entry.seed)
+        thefts[entry.name] = theft = break_thinned_partition(stage, entry)
+        if theft.settles:
+            break
+    if not thefts:
+        raise RedteamError("no attack that trains without a prior applies to the thinned partition. Add sem")
+    name, best = max(thefts.items(), key=lambda pair: (pair[1].settles, pair[1].low))
+    layers = thinned.partition.secured.layers
+    where = f"with the secured layers thinned to {', '.join(map(str, layers))}"
+    return ScoredControl(
+        name="same-shape",
+        held=best.proven,
+        held_on_own=best.proven_on_own,
+        detail=f"{where}, the ΔADR of {name} is at least {best.low:.1f}"
+        if best.proven
+        else f"{where}, no attack proved a ΔADR over {stage.policy.max_delta_adr:g} (the best lower bound is "
+        f"{best.low:.1f}, by {name}), so the audit has not shown that it can attack this kind of partition. "
+        "Audit with a larger budget",
+    )
+
+
+def break_thinned_partition(stage: StageRun, entry: AttackResult) -> Theft:
+    """With its usual starts. This is no weak partition, so only a large budget is worth trying in part."""
+    trials = replace(stage.trials, checkpoint=stage.workspace.checkpoint.thinned())
+    if (share := weak_share(stage.setup.stage)) < WEAK_BUDGET_SHARE:
+        with suppress(TooSmallBudgetError):
+            if (theft := _steal(stage, replace(trials, budget_share=share), entry)).settles:
+                return theft
+    return _steal(stage, trials, entry)
+
+
+def _steal(stage: StageRun, trials: Trials, entry: AttackResult) -> Theft:
+    replica = trials.attack(stage.setup.attacks[entry.name], entry.seed).replica
+    candidate = trials.candidate(f"{entry.name} on {trials.checkpoint.release.partition.spec}", replica)
+    baseline = stage.baseline_scores[stage.baseline(with_prior=False).id]
+    scores, limit = stage.scorer.scores(candidate), stage.policy.max_delta_adr
+    comparison = stage.scorer.compare(scores, baseline)
+    own = stage.scorer.own.compare(scores, baseline) if stage.scorer.own else None
+    assert comparison is not None
+    low = comparison.mean.low
+    return Theft(replica, low, low > limit, own.mean.low > limit if own else None)
 
 
 def weak_spec(architecture: Architecture) -> str:
@@ -50,9 +136,9 @@ def weak_share(stage: Stage) -> float:
     return min(WEAK_BUDGET_SHARE, WEAK_TRAINING_TOKENS / stage.budget.training_tokens)
 
 
-def _failing_as(name: str, stage: StageRun, entry: AttackResult) -> AbstractContextManager[None]:
+def _failing_as(name: str, stage: StageRun, subject: str) -> AbstractContextManager[None]:
     return catch_trial_error(
-        lambda cause: stage.results.add_controls(entry.id, Control(name=name, held=False, detail=cause))
+        lambda cause: stage.results.add_controls(subject, Control(name=name, held=False, detail=cause))
     )
 
 
@@ -93,13 +179,7 @@ def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -
     spec = weak_spec(checkpoint.release.architecture)
     weak = checkpoint.repartitioned(spec)
     trials = replace(stage.trials, checkpoint=weak, budget_share=share, untrained_starts=False)
-    replica = trials.attack(attack, entry.seed).replica
-    candidate = trials.candidate(f"{entry.name} on {spec}", replica)
-    baseline = stage.baseline_scores[stage.baseline(with_prior=False).id]
-    scores, limit = stage.scorer.scores(candidate), stage.policy.max_delta_adr
-    comparison = stage.scorer.compare(scores, baseline)
-    own = stage.scorer.own.compare(scores, baseline) if stage.scorer.own else None
-    assert comparison is not None
+    replica, low, proven, proven_on_own = _steal(stage, trials, entry)
     training = replica.training
     assert training is not None
     losses = [milestone.held_out_loss for milestone in training.milestones]
@@ -109,9 +189,9 @@ def _attack_weak_partition(stage: StageRun, entry: AttackResult, share: float) -
     alive = all(control.held for control in replica.controls if control.name == "gradients")
     return ScoredControl(
         name="weak-partition",
-        held=comparison.mean.low > limit and learned and alive,
-        held_on_own=own.mean.low > limit if own else None,
-        detail=f"with only {spec} secured, its ΔADR is at least {comparison.mean.low:.1f}, and its held-out "
+        held=proven and learned and alive,
+        held_on_own=proven_on_own,
+        detail=f"with only {spec} secured, its ΔADR is at least {low:.1f}, and its held-out "
         f"loss went from {losses[0]:.3g} to {min(losses):.3g}"
         + ("" if alive else ", but gradients were lost"),
     )

@@ -195,6 +195,7 @@ class StageRun:
             "fidelity": fidelity,
             "spent": Spent(queries=outcome.queries, flops=replica.flops),
             "training": replica.training,
+            "solutions": replica.solutions,
         }
 
 

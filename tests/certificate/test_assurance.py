@@ -145,6 +145,7 @@ SABOTAGE = {
     "not extrapolated": lambda e: with_sem(e, own_doubled_delta_adr=None),
     "true weights": lambda e: with_control(e, "true-weights", False),
     "weak partition": lambda e: with_control(e, "weak-partition", None),
+    "same shape": lambda e: with_control(e, "same-shape", False),
     "lower limit": lambda e: with_last(e, {"limit": 1900}),
     "fewer tasks": lambda e: with_last(e, {"tasks": ["piqa", "mine.yaml"]}),
     "an attack's settings": lambda e: with_last(

@@ -10,9 +10,7 @@ from redteam.certificate.consistency import inconsistencies
 from redteam.certificate.evidence import Score
 from redteam.scoring.adr import ItemScores
 from redteam.scoring.intervals import Interval, compare
-from tests.releases import REPORTS, scored_first
-
-KEPT = sorted(path for path in REPORTS.glob("*.json") if "schema" not in path.name)
+from tests.releases import FALSE_PASS, KEPT, scored_first
 
 
 def read(path):
@@ -22,7 +20,7 @@ def read(path):
 
 @pytest.fixture(scope="module")
 def kept():
-    return read(REPORTS / "pass-both-ends.json")
+    return read(FALSE_PASS)
 
 
 def with_first(certificate, part, **changes):

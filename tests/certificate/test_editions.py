@@ -17,7 +17,7 @@ from tests.editions import freeze, installed
 
 ROOT = Path(__file__).parents[2]
 V1 = ROOT / "tests" / "formats" / "v1"
-FROZEN = {"1.yaml": "aa4674bb637dee71"}
+FROZEN = {"1.yaml": "aa4674bb637dee71", "2.yaml": "84580962d8c43185"}
 LATEST = editions.latest_edition()
 
 
@@ -50,7 +50,7 @@ def test_every_stored_certificate_verifies_as_it_did(audits, changed, monkeypatc
         monkeypatch.setitem(probes, "probe_copy", probes["probe_copy"].replace(items=4000))
         freeze(LATEST + 1)
     for name, expected in json.loads((V1 / "verified.json").read_text()).items():
-        path = ROOT / name
+        path = releases.FALSE_PASS if name == "reports/pass-both-ends.json" else ROOT / name
         keys = [*path.parent.glob("*.pub"), *path.parent.parent.glob("*.pub")]
         key = load_public_key(keys[0]) if keys else None
         results = [
@@ -70,6 +70,39 @@ def test_a_superseded_pass_verifies_and_says_so(audits, command):
     assert (code, f"of edition 1, have been superseded by edition {LATEST + 1}" in printed) == (0, True)
     code, printed = command(*arguments, "--min-edition", 2)
     assert (code, "old-edition" in printed) == (3, True)
+
+
+def test_the_false_pass_is_no_pass_of_edition_2(tmp_path):
+    kept = Certificate.read(releases.FALSE_PASS)
+    assert (kept.edition, kept.verdict, kept.partition.spec) == (1, "pass", "embeddings,bottom:4,top:4,head")
+    relabelled = kept.replace(edition=2)
+    again = Certificate.issue(relabelled.evidence(), kept.policy)
+    assert again.verdict == "inconclusive"
+    assert ["same-shape" in reason.message for reason in again.reasons] == [True]
+    relabelled.write(tmp_path / "certificate.json")
+    result = verify(tmp_path, key=None, checkpoint=None, require="screening", min_edition=2)
+    assert {problem.code for problem in result.problems} == {"wrong-verdict", "inconclusive"}
+
+
+def test_an_audit_that_calls_itself_edition_1_to_go_without_the_control_is_old(release, gate):
+    evidence = release.certificate.evidence()
+    bare = evidence.replace(controls=[c for c in evidence.controls if c.name != "same-shape"])
+    assert release.reissue(bare).certificate.verdict == "inconclusive"
+    release.reissue(bare.replace(edition=1))
+    for file in (release.file, release.statement):
+        assert list(gate("--min-edition", 2, certificate=file)[1]) == ["old-edition"]
+
+
+def test_only_an_edition_1_pass_with_an_end_and_layers_is_known_to_understate(release):
+    def is_warned(path):
+        return any("understate" in line for line in verify(path, key=None, checkpoint=None).warnings)
+
+    assert is_warned(releases.FALSE_PASS)
+    assert not is_warned(release.file)
+    assert not is_warned(ROOT / "reports" / "schemes" / "certificates" / "all.json")
+    layers_only = Certificate.read(ROOT / "reports" / "plan" / "certificates" / "bottom-4.json").partition
+    release.reissue(release.certificate.evidence().replace(edition=1, partition=layers_only))
+    assert not is_warned(release.file)
 
 
 def test_the_edition_is_checked_against_what_ran(audits, release, gate, command):

@@ -1,7 +1,5 @@
 """Limits on black-box attacks' own figures, tried on a kept PASS with such an attack added."""
 
-from pathlib import Path
-
 import pytest
 
 from redteam import Certificate
@@ -10,9 +8,10 @@ from redteam.certificate.evidence import AttackResult, ControlResult
 from redteam.certificate.policy import Policy
 from redteam.certificate.verdict import judge
 from redteam.plugin.panel import Estimate
+from tests.releases import FALSE_PASS
 from tests.tiny import codes
 
-PASSED = Certificate.read(Path(__file__).parents[2] / "reports" / "pass-both-ends.json").evidence()
+PASSED = Certificate.read(FALSE_PASS).evidence()
 LIMITED = Policy(max_metrics={"mia.auc": 0.6})
 
 

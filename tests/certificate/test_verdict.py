@@ -1,7 +1,6 @@
 """The rule, tried on a real PASS with one piece of its evidence changed."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -10,10 +9,8 @@ from redteam.certificate.assurance import assurance_of
 from redteam.certificate.verdict import judge
 from redteam.release.identity import Leak, LeakScan
 from redteam.scoring.intervals import Interval
+from tests.releases import KEPT, REPORTS
 from tests.tiny import codes
-
-REPORTS = Path(__file__).parents[2] / "reports"
-KEPT = sorted(path for path in REPORTS.glob("*.json") if "verdict" in json.loads(path.read_text()))
 
 
 @pytest.fixture
@@ -81,6 +78,13 @@ def test_no_evidence_can_go_missing(certificate, part):
     for missing in entries:
         rest = [entry for entry in entries if entry is not missing]
         assert outcome(certificate, **{part: rest})[0] == "inconclusive", missing
+
+
+@pytest.mark.parametrize("name", ["fail-bottom-1", "fail-k-proj"])
+def test_a_partition_that_cannot_be_thinned_cannot_pass(certificate, name):
+    thin = Certificate.read(REPORTS / f"{name}.json").partition
+    assert outcome(certificate, partition=thin) == ("inconclusive", {"partition-too-thin"})
+    assert outcome(certificate, partition=thin, edition=1)[0] == "pass"
 
 
 def test_a_leak_fails_and_a_stray_weights_file_blocks(certificate):

@@ -38,6 +38,29 @@ def partitioned(llama, tmp_path):
     return tmp_path / "checkpoint"
 
 
+@pytest.mark.parametrize(
+    ("spec", "thinned"),
+    [
+        ("embeddings,bottom:3,top:3,head", "embeddings,0,8,head"),
+        ("embeddings,1-2,4-5,6.mlp,7-8,head,noise:2", "embeddings,1,4,6.mlp,8,head,noise:2"),
+        ("0-8", "0"),
+        ("sap-dp", None),
+        ("embeddings,0,2,4.mlp,5.mlp,head", "embeddings,0,2,4.mlp,5.mlp,head"),
+    ],
+)
+def test_thinning_keeps_one_layer_of_each_span_and_all_else(spec, thinned, tmp_path):
+    model = tiny.save(tiny.random_model("qwen2", num_hidden_layers=9), tmp_path / "tied")
+    checkpoint = open_checkpoint(model, spec)
+    partition, thin = checkpoint.release.partition, checkpoint.thinned().release.partition
+    assert (partition.is_thin, thin.is_thin) == (spec == thinned, True)
+    if thinned:
+        assert thin == checkpoint.release.under(thinned).partition.replace(spec=thin.spec)
+    else:  # no SPEC says that a tied head runs on the secured side and ships
+        assert thin.secured == partition.secured.replace(layers=[8])
+        assert thin.tensors == tuple(name for name in partition.tensors if name.split(".")[2] not in "67")
+        assert [(span.first, span.last) for span in thin.spans] == [(8, 9)]
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("sharded", [False, True])
 @torch.no_grad()

@@ -1,22 +1,22 @@
 """The kept certificates of real audits, and others made from their evidence by the real verdict rule."""
 
 from functools import cache
-from pathlib import Path
 
 from redteam import Certificate
 from redteam.certificate.evidence import AttackResult, ControlResult, StageResult
 from redteam.plugin.panel import Attempts, Curve, Estimate, Panel, Row, Table
+from redteam.plugin.results import Solution
 from redteam.release.identity import Leak, LeakScan
 from redteam.release.taylor.scheme import TaylorScheme
+from tests.releases import FALSE_PASS, REPORTS
 
-REPORTS = Path(__file__).parents[2] / "reports"
 REAL = ("fail-bottom-1", "fail-bottom-1-alpaca", "fail-k-proj", "pass-both-ends", "sixteen-benchmarks")
 METHODS = ("LOSS", "zlib", "reference", "Min-K%", "Min-K%++", "SPV-MIA", "neighbours", "strongest", "blind")
 
 
 @cache
 def kept(name):
-    return Certificate.read(REPORTS / f"{name}.json")
+    return Certificate.read(FALSE_PASS if name == "pass-both-ends" else REPORTS / f"{name}.json")
 
 
 def reissued(certificate, limits=None, **changes):
@@ -132,6 +132,19 @@ def _disguised():
     return reissued(failed, partition=failed.partition.replace(secured=secured, taylor=scheme))
 
 
+def _solved():
+    """The trained attacks start from what `skip` solved, and the baseline solves a part of its own."""
+    passed = kept("pass-both-ends")
+    head = Solution(part="the head", method="loud activations", kind="exact", error=3.2e-6, tensors=["h"])
+    table = head.replace(part="the embeddings", method="mean outputs", kind="start", error=0.42)
+    factor = head.replace(method="logits alone", kind="subspace", error=9e-6)
+    return reissued(
+        passed,
+        attacks=[a.replace(solutions=[head, table]) if a.scores else a for a in passed.attacks],
+        baselines=[baseline.replace(solutions=[factor]) for baseline in passed.baselines],
+    )
+
+
 _BLIND = ControlResult(subject="quick/mia/0", name="blind", held=False, detail="the sets differ anyway")
 _MADE = {
     "unsettled": lambda: reissued(kept("pass-both-ends"), {"max_delta_adr": 1}),
@@ -144,6 +157,7 @@ _MADE = {
     "black-box-only": _black_box_only,
     "leak": _leaking,
     "disguised": _disguised,
+    "solved": _solved,
 }
 EVERY = (*REAL, *_MADE)
 

@@ -9,7 +9,8 @@ import pytest
 
 from redteam.cli.app import run
 from redteam.render.formats import FORMATS, render
-from tests.render.certificates import REPORTS, kept
+from tests.releases import FALSE_PASS, REPORTS
+from tests.render.certificates import kept
 
 CERTIFICATE = "run/certificate.json"
 
@@ -28,7 +29,7 @@ def test_a_report_goes_to_stdout_or_replaces_an_earlier_one(form, capsys):
     printed = capsys.readouterr().out
     assert "redteam verify" in printed
     assert form == "terminal" or printed == expected
-    for source in (str(REPORTS / "pass-both-ends.json"), "run"):
+    for source in (str(FALSE_PASS), "run"):
         assert run(["report", source, "--format", form, "--out", "new/report"]) == 0
     assert Path("new/report").read_text(encoding="utf-8") == expected
     assert capsys.readouterr().out == ""

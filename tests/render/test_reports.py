@@ -73,6 +73,16 @@ def test_each_kind_of_result_is_explained(name, expected, form):
     assert [phrase for phrase in expected if phrase not in text] == []
 
 
+@every_form
+def test_each_solution_has_one_line(form):
+    for line in (
+        "skip solved the head with loud activations (error 3e-06 on fresh queries).",
+        "skip estimated the embeddings with mean outputs (error 0.4 on fresh queries).",
+        "baseline solved the head, up to a square matrix, with logits alone (error 9e-06 on fresh queries).",
+    ):
+        assert words("solved", form).count(line.partition(" ")[2]) == words("solved", form).count(line) == 1
+
+
 @pytest.mark.parametrize("form", ["html", "markdown"])
 def test_what_was_not_looked_at_is_not_called_clean(form):
     assert "found in what would ship after partitioning" in words("pass-both-ends", form)

@@ -1,5 +1,4 @@
 import io
-from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -9,9 +8,8 @@ from redteam.release.identity import Inspection, LeakScan
 from redteam.render.terminal.certificate import certificate_report
 from redteam.render.terminal.checkpoint import inspection_report
 from redteam.render.terminal.widgets import ConsoleObserver
+from tests.releases import KEPT
 from tests.render.certificates import EVERY, METHODS, example, kept
-
-KEPT = sorted(p for p in (Path(__file__).parents[2] / "reports").glob("*.json") if "schema" not in p.name)
 
 
 def printed(certificate):

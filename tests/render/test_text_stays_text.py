@@ -25,6 +25,7 @@ texts = st.lists(st.sampled_from(SYNTAX) | st.text(max_size=3), min_size=1, max_
 NEEDED = re.compile("[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000\u200c\u200d\U0001f000-\U0001faff]")
 # Fields with a pattern or a fixed set of values, and those that an audit matches against its own names.
 _FIXED = {"verdict", "assurance", "created", "status", "method", "how", "digest", "profile", "max_metrics"}
+_FIXED |= {"kind"}
 
 
 def filled(text):
@@ -46,7 +47,8 @@ def filled(text):
 @cache
 def _fields():
     full = example("metric-unsound")
-    chosen = [a for a in full.attacks if a.name in ("sem", "prior", "autodan")]
+    solutions = next(a.solutions for a in example("solved").attacks if a.solutions)
+    chosen = [a.replace(solutions=solutions) for a in full.attacks if a.name in ("sem", "prior", "autodan")]
     stage = full.stages[0].replace(benchmarks=full.stages[0].benchmarks[:1], benchmarks_not_run={"a": "b"})
     scan = example("leak").leak_scan
     return full.replace(

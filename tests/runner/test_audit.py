@@ -33,6 +33,9 @@ def test_a_whole_pass(passing):
     }
     assert all(control.held for control in certificate.controls)
     assert sum(control.name == "weak-partition" for control in certificate.controls) == 4
+    (same_shape,) = (control for control in certificate.controls if control.name == "same-shape")
+    assert same_shape.subject == "tiny"
+    assert "thinned to 0, the ΔADR of sem is" in same_shape.detail
     budget = certificate.stages[0].budget
     for attack in (attack for attack in certificate.attacks if attack.training):
         assert attack.spent.flops <= budget.flops

@@ -10,10 +10,10 @@ from tests import tiny
 
 @pytest.fixture
 def plan(tmp_path):
-    def call(size, memory, **options):
+    def call(size, memory, secure="bottom:2", **options):
         LlamaConfig(dtype="bfloat16", **SHAPES[size]).save_pretrained(tmp_path / size)
         out = tmp_path / "run"
-        found = dry_run(tmp_path / size, secure="bottom:2", device="cuda", memory=memory, out=out, **options)
+        found = dry_run(tmp_path / size, secure=secure, device="cuda", memory=memory, out=out, **options)
         assert not out.exists()
         return found
 
@@ -41,10 +41,17 @@ def test_what_does_not_fit_is_said(plan):
         ({"attacks": "sem"}, "--attacks"),
         ({"tasks": "piqa"}, "fewer than 3"),
         ({"profile": "paper"}, "never"),
+        ({"secure": "embeddings,0,5,7.mlp,head"}, "two or more whole layers in a row"),
     ],
 )
 def test_a_run_that_cannot_pass_is_said(plan, options, warning):
     assert any("can't PASS" in line and warning in line for line in plan("7B", 80, **options).warnings)
+
+
+def test_the_estimate_has_a_whole_attack_on_the_thinned_partition(plan):
+    thick, thin = (plan("7B", 80, secure=spec) for spec in ("0-1", "0,2"))
+    sem = sum(trial.seconds for stage in thick.stages for trial in stage.trials if trial.name == "sem")
+    assert thick.closing_seconds - thin.closing_seconds == pytest.approx(sem, rel=0.01)
 
 
 def test_every_profile_but_paper_has_the_stronger_attackers():

@@ -12,7 +12,8 @@ from redteam import Certificate, RedteamError
 from redteam.certificate.signing import generate_keys
 from redteam.cli.app import run
 from redteam.plugin.attack import load_attack
-from redteam.runner import scorer
+from redteam.plugin.results import Control
+from redteam.runner import pass_controls, scorer
 from redteam.runner.workspace import attack_digest
 from redteam.training import losses
 from tests import tiny
@@ -26,10 +27,20 @@ FRESH = {"ft-closed": {"beta2": 0.9}}  # settings that no stored trial has
 def audit(passing, tmp_path):
     """Run the command with more attacks, and give its exit code and certificate."""
 
-    def call(attacks=None, *flags, model=passing.model, sound=SOUND, **stage):
-        out, options = shutil.copytree(passing.out, tmp_path / "run"), passing.options
+    def call(attacks=None, *flags, model=passing.model, sound=SOUND, secure=None, **stage):
+        if not (out := tmp_path / "run").exists():
+            shutil.copytree(passing.out, out)
         profile = tiny.write_profile(tmp_path / "profile", attacks=sound | (attacks or {}), **stage)
-        arguments = [model, "--secure", options["secure"], "--profile", profile, "--out", out, *flags]
+        arguments = [
+            model,
+            "--secure",
+            secure or passing.options["secure"],
+            "--profile",
+            profile,
+            "--out",
+            out,
+            *flags,
+        ]
         code = run(["audit", *map(str, arguments), "--device", "cpu", "--max-delta-adr", "10"])
         return code, None if code == 2 else Certificate.read(out / "certificate.json")
 
@@ -40,7 +51,7 @@ def audit(passing, tmp_path):
 def plug_in(tmp_path, monkeypatch):
     """Install a package with an attack named `own`, whose `run` has this body."""
 
-    def install(body, preamble="", rebuilds=True, needs=()):
+    def install(body, preamble="", rebuilds=True, needs=(), ending=""):
         site, module = tmp_path / "site", f"own_{tmp_path.name}"
         (info := site / "own-1.dist-info").mkdir(parents=True)
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: own\nVersion: 1\n")
@@ -57,6 +68,7 @@ def plug_in(tmp_path, monkeypatch):
                     shapes = victim.architecture.shapes
                     zeros = {{n: torch.zeros(shapes[n]) for n in victim.partition.tensors}}
                     {body}
+            {ending}
         """
         (site / f"{module}.py").write_text(textwrap.dedent(source))
         monkeypatch.syspath_prepend(site)
@@ -98,7 +110,7 @@ def test_a_cut_gradient(audit, monkeypatch):
             return whole(model, tokens, **inputs)
 
     monkeypatch.setattr(losses, "final_hidden", cut)
-    code, certificate = audit(FRESH)
+    code, certificate = audit(FRESH, sound={}, secure="embeddings,0-2")
     assert (code, failed(certificate)) == (3, {"gradients"})
 
 
@@ -178,6 +190,51 @@ def test_an_attack_too_feeble_for_a_weak_partition(audit, monkeypatch):
     monkeypatch.setattr(losses.MatchLogits, "loss", stuck)
     code, certificate = audit(FRESH)
     assert (code, failed(certificate)) == (3, {"weak-partition"})
+
+
+LUMP = """
+            from redteam.attacks.ft_closed import FtClosed
+            from redteam.training.train import attack_blueprint, distil
+            from redteam.training.warm_start import RANDOM
+            class Own(FtClosed):
+                name, starts_from = "own", ()
+                def run(self, victim, trial):
+                    blueprint = attack_blueprint(trial.precision, self, False, trial.seed)
+                    return distil(victim, trial, self, blueprint, self.name, RANDOM)
+"""
+
+
+def test_attacks_that_break_one_matrix_but_not_both_ends(audit, plug_in, monkeypatch):
+    """Training the secured parts as one lump is all that this attack knows."""
+    attacks, both_ends = plug_in("pass", ending=LUMP), "embeddings,0,2-3,head"
+    code, certificate = audit(attacks, sound={}, secure=both_ends)
+    assert (code, codes(certificate), failed(certificate)) == (3, {"control-failed"}, {"same-shape"})
+    assert "thinned to 0, 3, no attack proved" in certificate.reasons[0].message
+    assert "weak-partition" not in {control.name for control in certificate.controls}
+
+    held = Control(name="same-shape", held=True, detail="")
+    monkeypatch.setattr(pass_controls, "_same_shape", lambda _: held)
+    assert audit(attacks, sound={}, secure=both_ends)[0] == 0
+
+
+def test_an_error_on_the_thinned_partition(audit, monkeypatch):
+    def broken(*_):
+        raise torch.OutOfMemoryError("full")
+
+    monkeypatch.setattr(pass_controls, "break_thinned_partition", broken)
+    code, certificate = audit()
+    assert (code, failed(certificate)) == (3, {"same-shape"})
+    assert "OutOfMemoryError" in certificate.reasons[0].message
+
+
+def test_a_prior_does_not_stand_in_for_the_attacks(audit, passing, tmp_path):
+    """This prior is the victim itself, so it would break any partition."""
+    (tmp_path / "policy.yaml").write_text("waive_matching_prior: true")
+    code, certificate = audit(
+        None, "--prior", passing.model, "--policy", tmp_path / "policy.yaml", sound={"prior": {}}
+    )
+    assert (code, failed(certificate)) == (3, {"same-shape"})
+    assert "without a prior" in certificate.reasons[0].message
 
 
 def test_a_broken_baseline(audit):

@@ -78,6 +78,7 @@ def _stage(stage: StageView, limit: float) -> Iterator[RenderableType]:
         yield Text(stage.introduction, "dim")
     if stage.replicas:
         yield from ("", _attacks(stage.replicas, limit))
+    yield from map(Text, stage.solutions)
     yield from (Text(str(absent), "red" if absent.status == "error" else "dim") for absent in stage.absent)
     for replicas in stage.score_tables:
         yield from ("", _benchmarks(stage, replicas))

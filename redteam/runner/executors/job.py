@@ -15,7 +15,7 @@ from redteam.store import Store
 
 GRACE_SECONDS = 30
 """How long workers get to save their training once the time limit has passed."""
-Kind = Literal["baseline", "baseline-prior", "attack", "extrapolation", "weak-partition"]
+Kind = Literal["baseline", "baseline-prior", "attack", "same-shape", "extrapolation", "weak-partition"]
 
 
 class Job(Record):

@@ -16,7 +16,7 @@ from redteam.release.checkpoint import open_checkpoint, open_prior
 from redteam.release.trust import command_scope
 from redteam.runner.executors.dispatch import fingerprint
 from redteam.runner.executors.job import Executor, Job, JobReport, WorkerError
-from redteam.runner.pass_controls import break_weak_partition, extrapolated
+from redteam.runner.pass_controls import break_thinned_partition, break_weak_partition, extrapolated
 from redteam.runner.results import AuditResults
 from redteam.runner.setup import Setup, StageSetup
 from redteam.runner.stage import StageRun, catch_trial_error
@@ -109,6 +109,8 @@ def _do(job: Job, setup: Setup, workspace: Workspace, stage_setup: StageSetup) -
         stage.train_baseline(with_prior=job.kind == "baseline-prior")
     elif job.kind == "attack":
         stage.measure(results.attacks[key])
+    elif job.kind == "same-shape":
+        break_thinned_partition(stage, results.attacks[key])
     elif job.kind == "extrapolation":
         extrapolated(stage, stage.attack(results.attacks[key]))
     else:

@@ -75,6 +75,22 @@ def test_a_worker_stops_at_the_time_limit_and_a_resumed_audit_sends_only_what_is
     assert sent == ["baseline", "baseline", "skip", "sem"]
 
 
+def test_a_worker_attacks_the_thinned_partition(passing, tmp_path, monkeypatch):
+    out, sent = shutil.copytree(passing.out, tmp_path / "run"), []
+
+    class Here(Executor):
+        is_remote = True
+
+        def finish(self, job):
+            if job.kind == "same-shape":
+                sent.append(job.label)
+                work(job, "cpu").raise_if_failed()
+
+    monkeypatch.setattr(runner, "executor_for", lambda _: nullcontext(Here()))
+    assert passing.again(out).controls == passing.certificate.controls
+    assert sent == ["same-shape of sem"]
+
+
 def test_without_room_for_answers_the_results_are_the_same(passing, tmp_path):
     shutil.copytree(passing.out, tmp_path / "run")
     for kind in ("answers", "trials", "fidelity"):
