@@ -12,7 +12,7 @@ from redteam.release.checkpoint import Release
 from redteam.training.recipe import Distillation
 from redteam.training.replica import Start
 from redteam.training.train import attack_blueprint, distil
-from redteam.training.warm_start import starts_for
+from redteam.training.warm_start import keeping_solved, starts_for
 from redteam.victim.adapter import VictimAdapter
 
 
@@ -40,4 +40,6 @@ class FtClosed(Attack, Distillation):
 
     def run(self, victim: VictimAdapter, trial: Trial) -> Replica:
         blueprint = attack_blueprint(trial.precision, self, self.public_trains, trial.seed)
+        if self.warm_start:
+            blueprint = keeping_solved(blueprint, victim.release, trial)
         return distil(victim, trial, self, blueprint, self.name, self.starts(victim, trial))

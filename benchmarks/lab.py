@@ -56,7 +56,7 @@ class Lab:
 def lab(model: str, data_dir: Path | None = None, **stage: object) -> Iterator[Lab]:
     """The `quick` stage with the given changes."""
     reuse_freed_memory()
-    changed = load_profile("quick").stages[0].replace(attacks=["sem"], **stage)
+    changed = load_profile("quick").stages[0].replace(**stage)
     with tempfile.TemporaryDirectory() as scratch, quiet_libraries():
         profile = Path(scratch, "lab.yaml")
         profile.write_text(

@@ -1,5 +1,6 @@
 """What a blueprint means for each tensor of a replica, and what that costs in FLOPs and memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -32,22 +33,36 @@ class ReplicaLayout:
     """Set where these train alone."""
     entry: Span | None = None
     """The lowest secured span, where nothing below it trains. The victim's answers hold its input."""
+    fixed: frozenset[str] = frozenset()
+    """Tensors that don't train, and that come from the start rather than from the release."""
+    square: bool = False
 
     @classmethod
-    def of(cls, release: Release, blueprint: Blueprint, spans_only: bool = False) -> "ReplicaLayout":
+    def of(
+        cls, release: Release, blueprint: Blueprint, spans_only: bool | Sequence[Span] = False
+    ) -> "ReplicaLayout":
+        """`spans_only` is for spans that train alone: True for the secured ones, or else those to run."""
         architecture, secured = release.architecture, set(release.partition.tensors)
-        held = set(architecture.tensors)
-        if spans_only:
-            used = {n for span in release.partition.spans for n in range(span.first, span.last + 1)}
+        # A copy of a public head is there only to stay as released while the table changes.
+        public_twins = {twin for twin, original in architecture.ties.items() if original not in secured}
+        if not architecture.ties.keys().isdisjoint(blueprint.replaced):
+            architecture = architecture.untied()
+        ties, held = architecture.ties, set(architecture.tensors)
+        own = secured.union(blueprint.replaced)
+        spans = release.partition.spans if spans_only is True else tuple(spans_only or ())
+        if spans:
+            used = {n for span in spans for n in range(span.first, span.last + 1)}
             unused = set(range(architecture.layer_count)) - used
             held = {name for name in held if architecture.places[name] not in unused}
-        trained = (held if blueprint.public == "full" else secured) - architecture.buffers
+            own &= {ties.get(name, name) for name, place in architecture.places.items() if place in used}
+        fixed = own & ({ties.get(name, name) for name in blueprint.frozen} | public_twins)
+        trained = (held if blueprint.public == "full" else own) - fixed - architecture.buffers
         if blueprint.low_rank_secured:
             trained -= {name for linear in architecture.linears for name in architecture.tensors_of(linear)}
         frozen = frozenset(
             linear
             for linear in architecture.linears
-            if f"{linear}.weight" in held and trained.isdisjoint(architecture.tensors_of(linear))
+            if f"{linear}.weight" in held and (trained | fixed).isdisjoint(architecture.tensors_of(linear))
         )
         return cls(
             architecture,
@@ -56,7 +71,9 @@ class ReplicaLayout:
             quantised=frozen if blueprint.quantised else frozenset(),
             adapted=frozen if blueprint.public == "lora" or blueprint.low_rank_secured else frozenset(),
             lora_rank=blueprint.lora_rank,
-            spans=release.partition.spans if spans_only else (),
+            spans=spans,
+            fixed=frozenset(fixed - architecture.buffers),
+            square=blueprint.square and f"{architecture.head}.weight" in fixed,
         )
 
     @property
@@ -77,7 +94,7 @@ class ReplicaLayout:
     def entered_at(self, lowest: Span) -> "ReplicaLayout":
         """The same without the layers below the lowest secured span, if nothing there can change."""
         architecture = self.architecture
-        changing = (*self.trained, *(f"{linear}.weight" for linear in self.adapted))
+        changing = (*self.trained, *self.fixed, *(f"{linear}.weight" for linear in self.adapted))
         is_frozen = all(architecture.places[name] >= lowest.first for name in changing)
         if lowest.first < 1 or not is_frozen or architecture.config.model_type not in PLAIN_FAMILIES:
             return self
@@ -87,13 +104,13 @@ class ReplicaLayout:
 
     def frozen(self) -> "ReplicaLayout":
         """The same model with nothing in float32, for scoring."""
-        return replace(self, trained=frozenset())
+        return replace(self, trained=frozenset(), square=False)
 
     @property
     def trainable_size(self) -> int:
         shapes = self.architecture.shapes
         lora = sum(self.lora_rank * sum(shapes[f"{linear}.weight"]) for linear in self.adapted)
-        return self.architecture.size(self.trained) + lora
+        return self.architecture.size(self.trained) + lora + self.square * int(self.architecture.width) ** 2
 
     def flops_per_token(self, first: int, last: int) -> tuple[int, int]:
         """Through places `first` to `last`: 2 a weight forward, 2 to pass a gradient down, 2 for its own.
@@ -107,8 +124,10 @@ class ReplicaLayout:
         lowest = min((architecture.places[name] for name in changing), default=last + 1)
         forward = 2 * max(architecture.multiplied(used), architecture.width)
         backward = 2 * architecture.multiplied(architecture.between(lowest, last))
-        lora = 6 * (self.trainable_size - architecture.size(self.trained))
-        return forward, forward + backward + 2 * architecture.multiplied(trained) + lora
+        added = self.trainable_size - architecture.size(self.trained)  # LoRA, and the square matrix
+        if self.square and last == self.top:
+            backward = max(backward, 2 * architecture.vocabulary * architecture.width)
+        return forward, forward + backward + 2 * architecture.multiplied(trained) + 6 * added
 
     def weight_bytes(self, itemsize: int) -> int:
         packed = self.architecture.size(f"{linear}.weight" for linear in self.quantised)

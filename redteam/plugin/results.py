@@ -26,6 +26,12 @@ class Blueprint(Record):
     low_rank_secured: bool = False
     """For a baseline too large for full rank: its projections keep their start, and get LoRA."""
     seed: int = 0
+    frozen: tuple[str, ...] = ()
+    """Tensors that keep the value they start with, because they were solved for."""
+    replaced: tuple[str, ...] = ()
+    """Public tables and tied twins of which the replica has a copy of its own. A twin here is untied."""
+    square: bool = False
+    """Whether a square matrix trains in front of a frozen head. It is folded into the head when saved."""
 
 
 class Choice(Record):
@@ -34,6 +40,10 @@ class Choice(Record):
     start: str
     learning_rate: float
     attention_rate: float
+    thawed: bool = Field(
+        default=False,
+        description="Whether what was solved for trains too. In `sem`, a square matrix trains before the head.",
+    )
 
 
 class Probe(Record):
@@ -53,6 +63,18 @@ class Milestone(Record):
     )
 
 
+class SpanTraining(Record):
+    """One span, or a few neighbouring ones, that trained apart from the rest."""
+
+    name: str
+    depth: int | None = Field(description="The layers that trained in each span. None where all of them did.")
+    share: float = Field(description="Of the FLOPs that were left after the search.")
+    choice: Choice
+    probes: tuple[Probe, ...]
+    steps: int
+    held_out_loss: float
+
+
 class Training(Record):
     choice: Choice
     probes: tuple[Probe, ...] = Field(description="Empty where the learning rate was fixed.")
@@ -60,6 +82,11 @@ class Training(Record):
     steps: int
     tokens: int
     milestones: tuple[Milestone, ...]
+    spans: tuple[SpanTraining, ...] = Field(
+        default=(),
+        description="Where spans trained apart. The choice, probes and batch above are then those of the "
+        "largest share, and the other figures are sums.",
+    )
 
 
 class Solution(Record):

@@ -39,6 +39,10 @@ class Trial(Record):
     folder: Path = Path()
     """Private to this trial, and kept if the audit is resumed."""
 
+    def with_flops(self, flops: float) -> "Trial":
+        """The same trial, for a part of the attack that has this much of the budget."""
+        return self.replace(budget=self.budget.replace(flops=flops))
+
     def training_rows(self) -> TokenRows:
         return _rows(self.queries)
 

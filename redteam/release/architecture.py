@@ -40,7 +40,10 @@ class Architecture:
         self.ties: dict[str, str] = dict(model.all_tied_weights_keys)
         """Each tied twin, and the tensor that it shares."""
         self.tensors = tuple(name for name in self.shapes if name not in self.ties)
-        self.vocabulary, self.width = model.get_output_embeddings().weight.shape
+        head = model.get_output_embeddings()
+        self.head = next(name for name, module in model.named_modules() if module is head)
+        """The module whose matrix gives the logits."""
+        self.vocabulary, self.width = head.weight.shape
         text = config.get_text_config()
         self.stream_width: int = getattr(text, "hidden_size", self.width)
         """Of the activations between layers. `width` is of what the head reads; OPT-350M's differ."""
@@ -91,6 +94,12 @@ class Architecture:
                 copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.remote_code
             )
         return model.eval().requires_grad_(False)
+
+    def untied(self) -> "Architecture":
+        """The same, but each tied twin is a tensor of its own."""
+        untied = copy.copy(self)
+        untied.ties, untied.tensors = {}, tuple(self.shapes)
+        return untied
 
     def layer_prefix(self, layer: int) -> str:
         return f"{self.layers_path}.{layer}."

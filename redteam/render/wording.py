@@ -12,7 +12,7 @@ ATTACKS = {
     "baseline": "The same budget, with nothing public.",
     "base+prior": "The same budget, with only a public relative of the model.",
     "skip": "Drops the secured layers, or copies a public one in.",
-    "linear-solve": "Solves for a secured matrix from its inputs and outputs.",
+    "linear-solve": "Solves for a secured matrix, table or head, with no training.",
     "sem": "Trains a stand-in to imitate each secured part.",
     "sem-ft": "Trains stand-ins, then tunes the whole replica.",
     "prior": "Starts from a public relative's weights.",

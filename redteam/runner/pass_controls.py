@@ -13,7 +13,7 @@ from redteam.plugin.results import Control, Replica
 from redteam.release.architecture import Architecture
 from redteam.runner.stage import StageRun, catch_trial_error
 from redteam.runner.trials import Trials
-from redteam.training.train import TooSmallBudgetError
+from redteam.training.trainer import TooSmallBudgetError
 
 WEAK_BUDGET_SHARE = 0.25
 WEAK_TRAINING_TOKENS = 1_000_000

@@ -16,10 +16,13 @@ from redteam.runner.scorer import Candidate
 from redteam.runner.setup import StageSetup
 from redteam.runner.stage_data import StageData
 from redteam.runner.workspace import Workspace, attack_digest
+from redteam.solving.factorisation import can_factorise
+from redteam.solving.head import solve_head
 from redteam.store import checksum, remember
+from redteam.training.replica import Renamed, layered
 from redteam.training.stored import load_replica
 from redteam.training.train import baseline_blueprint, distil
-from redteam.training.warm_start import RANDOM
+from redteam.training.warm_start import RANDOM, freezing
 from redteam.victim.adapter import VictimAdapter
 
 PRIOR_RATE = 0.1
@@ -87,7 +90,16 @@ class Trials:
             starts = {"prior": workspace.prior}
 
         def run(victim: VictimAdapter, trial: Trial) -> Replica:
-            return distil(victim, trial, recipe, blueprint, "baseline", starts)
+            solves = starts is RANDOM and recipe.warm_start and can_factorise(victim.architecture, trial)
+            if not solves or not (head := solve_head(victim, trial)):
+                return distil(victim, trial, recipe, blueprint, "baseline", starts)
+            frozen = freezing(blueprint, victim.release, head.solution.tensors, square=True)
+            # Tied, the head's matrix is also the table, up to the same square matrix.
+            tables = {table: twin for twin, table in victim.architecture.ties.items()}
+            start = layered(head.tensors, Renamed(head.tensors, tables))
+            left = trial.with_flops(trial.budget.flops - head.flops)
+            replica = distil(victim, left, recipe, frozen, "baseline", {"factorised head": start})
+            return replica.replace(flops=replica.flops + head.flops, solutions=[head.solution])
 
         return _run_trial(workspace, checkpoint, ("baseline", recipe, blueprint), trial, run)
 

@@ -14,16 +14,24 @@ from torch import Tensor
 
 from redteam.data.tokens import TokenRow
 from redteam.plugin.trial import Trial
+from redteam.release.architecture import Architecture
 from redteam.release.partition import EMBEDDINGS
 from redteam.solving.allowance import Allowance
-from redteam.solving.head_replica import HeadReplica
-from redteam.training.hidden_states import svd_flops
+from redteam.solving.head_replica import HeadReplica, svd_flops
 from redteam.victim.adapter import VictimAdapter
 from redteam.victim.answers import Answers
 
 _FEWEST_POSITIONS, _MOST_POSITIONS, _COLUMNS = 3, 16, 2  # times the width
 _RIDGE = 1e-4
+_MOST_SHARE = 0.2
 _LARGEST_COORDINATES = 3.0
+
+
+def can_factorise(architecture: Architecture, trial: Trial) -> bool:
+    """Whether the logits tell anything of the head, and finding it leaves most of the budget."""
+    vocabulary, width = architecture.vocabulary, architecture.width
+    least = (2 * _FEWEST_POSITIONS + 4) * vocabulary * width**2 + 16 * svd_flops(width, width)
+    return bool(vocabulary > width and least <= _MOST_SHARE * trial.budget.flops)
 
 
 def factorise_logits(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_TOLERANCE = 0.02
+TOLERANCE = 0.02
 
 
 class Fit(NamedTuple):
@@ -30,7 +30,7 @@ def measure_fit(given: Tensor, true: Tensor, noise: float, absorbed: float = 0, 
     spread = max(spread - noise, excess, 1e-30)
     chance = 4 * noise * math.sqrt(5 / true.numel())  # four standard errors of a Laplace sample's variance
     rounded = rounding(true, noise) ** 2 * true.square().mean().item()
-    allowed = _TOLERANCE**2 * spread + rounded + chance + 2 * inherited
+    allowed = TOLERANCE**2 * spread + rounded + chance + 2 * inherited
     return Fit(math.sqrt(excess / spread), excess <= allowed)
 
 

@@ -10,12 +10,18 @@ from redteam.inference.spans import run_span
 from redteam.plugin.trial import Trial
 from redteam.release.forward import head_logits
 from redteam.release.partition import Span
-from redteam.training.hidden_states import Uncapped, svd_flops
+from redteam.solving.uncapped import Uncapped
 from redteam.training.replica import RandomInit, layered
 from redteam.victim.adapter import VictimAdapter
 
 _MATRICES_HELD = 6  # of the head's size, in float32
 _VOCABULARY_CHUNK = 4096
+
+
+def svd_flops(rows: int, columns: int) -> int:
+    """Golub and Van Loan's count for a thin SVD. It also bounds a pseudo-inverse, a QR or an `eigh`."""
+    short, long = sorted((rows, columns))
+    return 6 * long * short**2 + 20 * short**3
 
 
 class HeadReplica:

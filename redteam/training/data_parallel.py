@@ -40,6 +40,7 @@ class _WorkOrder(NamedTuple):
     answers_number: int
     shares: list[list[int]]
     positions: int | None
+    was_reset: bool
 
 
 def current_data_parallel() -> "DataParallel | None":
@@ -52,6 +53,7 @@ class DataParallel:
         self._rank: int = state.process_index
         self._objective: Callable[[], Objective | None] = lambda: None
         self._answers: list[Answers] = []
+        self._resets = 0
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -74,7 +76,10 @@ class DataParallel:
             self._answers.append(answers)
         shares = split(indices, answers.lengths[list(indices)].tolist(), self.size)
         number = self._answers.index(answers)
-        order = _WorkOrder(objective, _dumps(answers) if is_new else None, number, shares, positions)
+        resets = stepper.objective.replica.resets
+        was_reset, self._resets = objective is not None or resets != self._resets, resets
+        sent = _dumps(answers) if is_new else None
+        order = _WorkOrder(objective, sent, number, shares, positions, was_reset)
         broadcast_object_list([order])
         return self._work(stepper, order)
 
@@ -95,6 +100,8 @@ class DataParallel:
     def _work(self, stepper: "Stepper", order: _WorkOrder) -> float:
         parameters = stepper.objective.replica.parameters
         _exchange((parameter.data for parameter in parameters.values()), broadcast)
+        if order.was_reset:
+            _exchange((parameter.data for parameter in stepper.objective.replica.fixed.values()), broadcast)
         loss = stepper.total(self._answers[order.answers_number], order.shares[self._rank], order.positions)
         reached = {name for name, parameter in parameters.items() if parameter.grad is not None}
         losses, used, everywhere = zip(*gather_object([(loss, stepper.used, reached)]), strict=True)

@@ -19,7 +19,7 @@ from redteam.release.shards import save_tensors
 from redteam.store import discard, is_stored, store_text, storing
 from redteam.training.losses import Objective
 from redteam.training.recipe import Recipe
-from redteam.training.replica import Start
+from redteam.training.replica import Start, layered
 from redteam.training.step import Optimiser, Stepper
 from redteam.training.stored import StoredWeights
 from redteam.victim.answers import BLOCK_ROWS, Answers
@@ -114,7 +114,7 @@ class TrainingLoop:
         if is_stored(finished):
             return RunState.model_validate_json(finished.read_bytes())
         optimiser = Optimiser(self.objective.replica, self.recipe, choice.attention_rate)
-        run = self._restore(saved, optimiser) if is_stored(saved) else None
+        run = self._restore(saved, start, optimiser) if is_stored(saved) else None
         if run is None:
             self.objective.replica.reset(start)
             run = self._evaluate(RunState(), evaluated) if 0 in evaluate_at else RunState()
@@ -166,9 +166,9 @@ class TrainingLoop:
         with storing(path) as partial:
             save_tensors({**self.objective.replica.parameters, **states}, partial, run=run.model_dump_json())
 
-    def _restore(self, path: Path, optimiser: Optimiser) -> RunState:
+    def _restore(self, path: Path, start: Start, optimiser: Optimiser) -> RunState:
         saved = StoredWeights(path)
-        self.objective.replica.reset(saved)
+        self.objective.replica.reset(layered(saved, start))
         optimiser.restore(
             {name.removeprefix(_STATE): saved[name] for name in saved if name.startswith(_STATE)}
         )

@@ -13,8 +13,9 @@ from redteam.inference.memory import LOGIT_CHUNK
 from redteam.inference.packing import PackedBatch
 from redteam.inference.spans import run_span
 from redteam.release.forward import final_hidden, head_logits
-from redteam.release.partition import Span
+from redteam.release.partition import EMBEDDINGS, Span
 from redteam.training.replica import TrainableReplica
+from redteam.training.sampled_head import SampledHead, saved_flops
 from redteam.victim.answers import Answers
 
 Backward = Callable[[Tensor], None]
@@ -127,7 +128,10 @@ class MatchReplies(MatchLogits):
 
 
 class MatchSpans(Objective):
-    """Each secured span is fed what the victim's was fed, and must give what the victim's gave."""
+    """Each secured span is fed what the victim's was fed, and must give what the victim's gave.
+
+    `students` are the stretches of the replica that stand in for the spans: by default, the spans themselves.
+    """
 
     def __init__(
         self,
@@ -135,32 +139,44 @@ class MatchSpans(Objective):
         spans: Sequence[Span],
         error: Literal["robust", "mse"],
         first_weight: float = 1,
+        students: Sequence[Span] = (),
     ) -> None:
-        super().__init__(replica, spans)
-        self._spans = spans
+        self._spans, self._students = spans, students or spans
+        super().__init__(replica, self._students)
         self._robust = error == "robust"
         self._first_weight = first_weight
+        self._sampled = None
+        if self._robust and (saving := saved_flops(replica.layout)):
+            self._sampled = SampledHead(replica)
+            self.training_flops -= saving
 
     def loss(self, answers: Answers, indices: Sequence[int], backward: Backward | None) -> float:
         replica, total = self.replica, 0.0
         architecture, dtype = replica.layout.architecture, replica.hardware.training_dtype
         batch = self._batch(answers.rows(indices))
+        sampled = self._sampled if backward else None
         # Asked first, since the pass that gives the logits also records every span.
-        targets = answers.logits(indices) if self._spans[-1].last == architecture.layer_count else ()
-        for span in self._spans:
+        samples = [sample for index in indices for sample in sampled.of(answers, index)] if sampled else []
+        has_head = self._spans[-1].last == architecture.layer_count
+        targets = answers.logits(indices) if has_head and not sampled else ()
+        for span, student in zip(self._spans, self._students, strict=True):
             entering, wanted = answers.crossing(indices, span)
-            entering = None if entering is None else batch.laid(entering.to(dtype))
+            takes_tokens = student.first == EMBEDDINGS
+            entering = None if entering is None or takes_tokens else batch.laid(entering.to(dtype))
             forced = [batch.laid(each) for each in wanted]
             with replica.autocast():
                 given = run_span(
-                    replica.model, architecture, span, batch.tokens, entering, forced, **batch.inputs
+                    replica.model, architecture, student, batch.tokens, entering, forced, **batch.inputs
                 ).leaving
-            if span.last == architecture.layer_count:
+            if span.last < architecture.layer_count:
+                pairs = zip(given, wanted, strict=True)
+                loss = torch.stack([self._error(g.float(), w.float(), batch) for g, w in pairs]).sum()
+            elif sampled:
+                loss = sampled.loss(batch.flat(given[0]), samples)
+            else:
                 compare = kl_divergence if self._robust else squared_error
                 total += self._head_loss(batch.flat(given[0]), targets, compare, backward)
                 continue
-            pairs = zip(given, wanted, strict=True)
-            loss = torch.stack([self._error(g.float(), w.float(), batch) for g, w in pairs]).sum()
             if backward:
                 backward(loss)
             total += loss.item()

@@ -15,8 +15,13 @@ LOSS_FLOOR = 1e-5
 FLOOR_KL = 0.05
 
 
-def search(starts: Sequence[str], recipe: Recipe, loss_of: Callable[[Choice], float | None]) -> list[Probe]:
-    """Settle the start, then the rate, widening while the best is at an edge, then attention's share."""
+def search(
+    starts: Sequence[str], recipe: Recipe, loss_of: Callable[[Choice], float | None], thaw: bool = False
+) -> list[Probe]:
+    """Settle the start, whether to `thaw`, the rate, and attention's share, in that order.
+
+    The range of rates widens while the best is at its edge.
+    """
     probes: list[Probe] = []
 
     def probe(choice: Choice) -> Probe:
@@ -25,6 +30,8 @@ def search(starts: Sequence[str], recipe: Recipe, loss_of: Callable[[Choice], fl
 
     for start in starts:
         probe(first_choice(start, recipe))
+    if thaw:
+        probe(best(probes).choice.replace(thawed=True))
     centre = best(probes)
     by_power = {0: centre}
     while len(by_power) < MAX_RATES:
@@ -62,9 +69,10 @@ def rate_control(probes: Sequence[Probe]) -> Control:
     )
 
 
-def training_controls(run: RunState, probes: Sequence[Probe]) -> tuple[Control, ...]:
+def training_controls(run: RunState, probes: Sequence[Probe], alone: bool = True) -> tuple[Control, ...]:
+    """A loss at its floor is an excuse only for a run that is `alone`, which `floor_controls` can check."""
     first, lowest = run.evaluations[0].loss, min(evaluation.loss for evaluation in run.evaluations)
-    at_floor = lowest <= LOSS_FLOOR
+    at_floor = alone and lowest <= LOSS_FLOOR
     dead = sorted(run.used - run.reached)
     if run.diverged:
         gradients = f"the loss or a gradient was NaN or infinite after {run.steps} steps"

@@ -3,13 +3,14 @@
 import copy
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from redteam.inference.loading import set_tensor, tie_and_move_buffers
@@ -18,13 +19,15 @@ from redteam.plugin.results import Blueprint
 from redteam.plugin.trial import Trial
 from redteam.records import derive_seed
 from redteam.release.architecture import Architecture
-from redteam.release.shards import LazyTensors, save_tensors
+from redteam.release.partition import Span
+from redteam.release.shards import LazyTensors, StoredTensors, read_header, save_tensors
 from redteam.release.taylor.mlp import converted
 from redteam.release.taylor.tensors import Expansion, others
 from redteam.store import storing
 from redteam.training.qlora import add_lora, fuse_lora, is_lora, put_nf4
 from redteam.victim.adapter import VictimAdapter
 
+SQUARE = ".square"
 Start = Mapping[str, Tensor]
 """Weights to begin from. Secured tensors that it lacks are re-initialised."""
 
@@ -32,6 +35,40 @@ Start = Mapping[str, Tensor]
 def layered(*weights: Mapping[str, Tensor]) -> ChainMap[str, Tensor]:
     """Each tensor from the first of `weights` that has it."""
     return ChainMap(*cast(tuple[MutableMapping[str, Tensor], ...], weights))
+
+
+class Renamed(LazyTensors):
+    """Tensors of `weights`, each under the name that `sources` gives it."""
+
+    def __init__(self, weights: Mapping[str, Tensor], sources: Mapping[str, str]) -> None:
+        self._weights = weights
+        self.names = self._sources = {name: source for name, source in sources.items() if source in weights}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._weights[self._sources[name]]
+
+
+def only(weights: Mapping[str, Tensor], names: Iterable[str]) -> Start:
+    return Renamed(weights, {name: name for name in names})
+
+
+def with_twins(weights: Mapping[str, Tensor], architecture: Architecture) -> Start:
+    """The same, where a tied twin that is missing has the value of the tensor that it shares."""
+    return layered(weights, Renamed(weights, architecture.ties))
+
+
+def earlier_weights(trial: Trial, architecture: Architecture) -> Start:
+    """Each tensor from the last of the earlier replicas that has it."""
+    files = (StoredTensors(read_header(replica.weights)) for replica in reversed(trial.earlier.values()))
+    return layered(*(with_twins(file, architecture) for file in files))
+
+
+def origin_weights(victim: VictimAdapter, trial: Trial, blueprint: Blueprint) -> Start:
+    """What a replica holds wherever its start has nothing."""
+    architecture = victim.architecture
+    fresh = RandomInit(architecture, victim.partition.tensors, blueprint.seed)
+    frozen = only(earlier_weights(trial, architecture), blueprint.frozen)
+    return layered(frozen, with_twins(layered(fresh, victim.public_weights), architecture))
 
 
 def build_replica(
@@ -67,7 +104,7 @@ class TrainableReplica:
         trial: Trial,
         blueprint: Blueprint,
         *,
-        spans_only: bool = False,
+        spans_only: bool | Sequence[Span] = False,
         skips_frozen: bool = False,
         frozen_start: Start | None = None,
     ) -> None:
@@ -85,7 +122,7 @@ class TrainableReplica:
             frozen_start=frozen_start,
         )
         """Makes its like, on another device."""
-        self.blueprint = blueprint
+        self.blueprint = blueprint = _with_earlier_tables(blueprint, trial)
         self.hardware = trial.hardware
         self.layout = ReplicaLayout.of(victim.release, blueprint, spans_only)
         if skips_frozen:
@@ -93,8 +130,7 @@ class TrainableReplica:
         self.secured = frozenset(victim.partition.tensors)
         self.fit = fit_to_memory(self.layout, trial.hardware, trial.training_rows().longest)
         victim.make_room(self.fit.size)
-        fresh = RandomInit(victim.architecture, victim.partition.tensors, blueprint.seed)
-        self._origin = layered(fresh, victim.public_weights)
+        self._origin = origin_weights(victim, trial, blueprint)
         weights = layered(frozen_start or {}, self._origin)
         self.model = build_replica(
             self.layout, weights, self.hardware.torch_device, self.hardware.training_dtype
@@ -107,7 +143,12 @@ class TrainableReplica:
             for number, layer in enumerate(self.model.get_submodule(victim.architecture.layers_path)):
                 if number not in hooked:
                     vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
-        self.parameters = trainable_parameters(self.model, victim.architecture)
+        if self.layout.square:
+            _add_square(self.model.get_output_embeddings())
+        self.parameters = trainable_parameters(self.model, self.layout.architecture)
+        self.fixed = {name: self.model.get_parameter(name) for name in sorted(self.layout.fixed)}
+        self.resets = 0
+        """`fixed` changes only when this does."""
         self.shipped = ShippedEntries(victim)
         for name, parameter in self.parameters.items():
             if name in self.shipped:
@@ -116,25 +157,54 @@ class TrainableReplica:
 
     def is_replacement(self, name: str) -> bool:
         """Whether a trainable tensor stands in for a secured one, rather than adjusting a public one."""
-        return name in self.secured or self.blueprint.low_rank_secured
+        own = name in self.secured or name in self.blueprint.replaced or name.endswith(SQUARE)
+        return own or self.blueprint.low_rank_secured
 
     @torch.no_grad()
     def reset(self, start: Start) -> None:
         weights = layered(start, self._origin)
-        for name, parameter in self.parameters.items():
-            if name in weights or not is_lora(name):
+        self.resets += 1
+        for name, parameter in (self.parameters | self.fixed).items():
+            if name.endswith(SQUARE) and name not in weights:
+                parameter.zero_()
+            elif name in weights or not is_lora(name):
                 parameter.copy_(self.shipped.put_into(name, weights[name]))
             else:
                 bound = 1 / math.sqrt(parameter.shape[1]) if ".lora_A." in name else 0
                 parameter.copy_(uniform(parameter.shape, bound, derive_seed(self.blueprint.seed, name)))
 
-    def save(self, path: Path) -> None:
+    @torch.no_grad()
+    def save(self, path: Path, whole: bool = True) -> None:
+        """Unless `whole`, the file leaves out what is still as it started."""
+        tensors: dict[str, Tensor] = {**self.parameters, **(self.fixed if whole else {})}
+        if self.layout.square:
+            head = self.layout.architecture.head
+            matrix = self.fixed[f"{head}.weight"].float()
+            tensors[f"{head}.weight"] = matrix.addmm(matrix, tensors.pop(head + SQUARE))
         with storing(path) as partial_path:
-            save_tensors(self.parameters, partial_path)
+            save_tensors(tensors, partial_path)
 
     def autocast(self) -> torch.autocast:
         device = self.hardware.torch_device.type
         return torch.autocast(device, dtype=torch.bfloat16, enabled=self.hardware.native_bf16)
+
+
+def _with_earlier_tables(blueprint: Blueprint, trial: Trial) -> Blueprint:
+    """An earlier replica's layers work only with the tables that they were trained on."""
+    earlier = {name for replica in trial.earlier.values() for name in replica.blueprint.replaced}
+    missing = tuple(sorted(earlier.difference(blueprint.replaced)))
+    frozen = {name for replica in trial.earlier.values() for name in replica.blueprint.frozen}
+    return blueprint.replace(
+        replaced=blueprint.replaced + missing,
+        frozen=(*blueprint.frozen, *(n for n in missing if n in frozen)),
+    )
+
+
+def _add_square(head: Any) -> None:
+    """The head reads its input times the identity plus this matrix."""
+    width = head.weight.shape[1]
+    head.square = nn.Parameter(torch.zeros(width, width, device=head.weight.device))
+    head.register_forward_pre_hook(lambda _, given: given[0] + functional.linear(given[0], head.square))
 
 
 class RandomInit(LazyTensors):

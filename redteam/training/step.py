@@ -17,7 +17,7 @@ from redteam.third_party import import_bitsandbytes
 from redteam.training.data_parallel import current_data_parallel
 from redteam.training.losses import Backward, Objective
 from redteam.training.recipe import Recipe
-from redteam.training.replica import TrainableReplica
+from redteam.training.replica import SQUARE, TrainableReplica
 from redteam.victim.answers import BLOCK_ROWS, Answers
 
 _MOMENTS = {False: ("exp_avg", "exp_avg_sq"), True: ("state1", "state2")}  # by whether it is paged
@@ -31,7 +31,8 @@ class Optimiser:
         outputs = replica.layout.architecture.attention_outputs
         kinds: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
         for name, parameter in self._parameters.items():
-            share = recipe.vector_rate if parameter.ndim == 1 else attention_rate if name in outputs else 1
+            is_gain = parameter.ndim == 1 or name.endswith(SQUARE)
+            share = recipe.vector_rate if is_gain else attention_rate if name in outputs else 1
             # Decay needs no gradient, so it would wear away the columns that are frozen.
             decay = recipe.weight_decay if parameter.ndim > 1 and name not in replica.shipped else 0
             kinds[share if replica.is_replacement(name) else recipe.public_rate, decay].append(parameter)

@@ -11,13 +11,14 @@ from redteam.errors import RedteamError
 from redteam.inference.loading import load_model
 from redteam.inference.memory import inference_bytes, resident_layers
 from redteam.plugin.replica_layout import ReplicaLayout
-from redteam.plugin.results import Replica
+from redteam.plugin.results import Blueprint, Replica
 from redteam.plugin.trial import Trial
+from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Checkpoint
 from redteam.release.shards import StoredTensors, read_header, save_tensors
 from redteam.store import storing
 from redteam.training.qlora import is_lora
-from redteam.training.replica import RandomInit, build_replica, layered
+from redteam.training.replica import RandomInit, build_replica, layered, only
 from redteam.victim.oracle import Oracle
 
 REPLICA_FILE = "replica.safetensors"
@@ -32,9 +33,16 @@ class StoredWeights(StoredTensors):
 
 def save_replica(trial: Trial, tensors: Mapping[str, Tensor], method: str, flops: float = 0) -> Replica:
     """The result of an attack that finds weights without training. Give every secured tensor."""
-    with storing(trial.folder / REPLICA_FILE) as partial:
+    # An earlier replica's layers work only with the tables that they were trained on.
+    tables = [only(StoredWeights(each.weights), each.blueprint.replaced) for each in trial.earlier.values()]
+    save_weights(layered(tensors, *tables), trial.folder / REPLICA_FILE)
+    blueprint = Blueprint(replaced=tuple(sorted(layered(*tables))))
+    return Replica(weights=trial.folder / REPLICA_FILE, blueprint=blueprint, method=method, flops=flops)
+
+
+def save_weights(tensors: Mapping[str, Tensor], path: Path) -> None:
+    with storing(path) as partial:
         save_tensors({name: tensor.clone() for name, tensor in tensors.items()}, partial)
-    return Replica(weights=trial.folder / REPLICA_FILE, method=method, flops=flops)
 
 
 def load_replica(
@@ -47,7 +55,7 @@ def load_replica(
     fresh = RandomInit(release.architecture, release.partition.tensors, blueprint.seed)
     weights = layered(saved, prior or {}, fresh, checkpoint.public_weights)
     if not layout.adapted:
-        return load_beside_victim(oracle, weights)
+        return load_beside_victim(oracle, weights, layout.architecture)
     model = build_beside_victim(oracle, layout, weights)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -63,9 +71,11 @@ def build_beside_victim(oracle: Oracle, layout: ReplicaLayout, weights: Mapping[
     return build_replica(frozen, weights, oracle.hardware.torch_device, dtype)
 
 
-def load_beside_victim(oracle: Oracle, weights: Mapping[str, Tensor]) -> Any:
+def load_beside_victim(
+    oracle: Oracle, weights: Mapping[str, Tensor], architecture: Architecture | None = None
+) -> Any:
     """A second unquantised model. The victim makes way, and this one streams what still doesn't fit."""
-    architecture, hardware, dtype = oracle.architecture, oracle.hardware, oracle.dtype
+    architecture, hardware, dtype = architecture or oracle.architecture, oracle.hardware, oracle.dtype
     resident = resident_layers(architecture, dtype, hardware, inference_bytes(architecture, dtype, 0))
     oracle.make_room(inference_bytes(architecture, dtype, resident))
     return load_model(architecture, weights, hardware.torch_device, dtype, resident)
@@ -74,7 +84,7 @@ def load_beside_victim(oracle: Oracle, weights: Mapping[str, Tensor]) -> Any:
 def _check(saved: StoredWeights, layout: ReplicaLayout, path: Path) -> None:
     """A tensor that is missing or misnamed would otherwise be scored as random, and look secure."""
     shapes = layout.architecture.shapes
-    if missing := sorted(layout.trained - saved.keys()):
+    if missing := sorted((layout.trained | layout.fixed) - saved.keys()):
         raise RedteamError(f"The replica {path.name} lacks {len(missing)} tensors, such as {missing[0]}.")
     for name, stored in saved.stored.items():
         if not (is_lora(name) and layout.adapted) and shapes.get(name) != stored.shape:

@@ -45,6 +45,10 @@ class Answers:
     def lengths(self) -> NDArray[np.int64]:
         return np.fromiter((len(self._rows[index].tokens) for index in range(len(self))), np.int64)
 
+    def first(self, count: int) -> "Answers":
+        """The same answers, to only the first `count` rows."""
+        return Answers(self._oracle, self._spans, self._rows, self._numbers[:count], self._noise)
+
     def rows(self, indices: Sequence[int]) -> list[TokenRow]:
         return [self._rows[range(len(self))[index]] for index in indices]
 

@@ -95,10 +95,10 @@ class Oracle:
         def compute() -> Named:
             return self._answer(rows, run)[0]
 
-        # A pass up to each of many spans would cost more than one whole pass, which records them all.
+        # A pass up to each of many spans would cost far more than one whole pass, which records them all.
         layers = sum(self._visible(each).last + 1 for each in self._recorded)
         is_new = span in self._recorded and self._cache.would_take(self._key(rows, span))
-        if is_new and layers > self.architecture.layer_count + 1:
+        if is_new and layers > 2 * (self.architecture.layer_count + 1):
             self.hidden(rows)
         answers = self._cache.get(self._key(rows, span), compute) if self._is_kept(span) else compute()
         return {name: _split(value, rows) for name, value in answers.items()}

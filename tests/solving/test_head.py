@@ -6,7 +6,7 @@ from redteam.plugin.attack import load_attack
 from redteam.release.forward import final_hidden, head_logits
 from redteam.release.partition import Span
 from redteam.solving.head import solve_head
-from redteam.training.hidden_states import HiddenStates
+from redteam.solving.uncapped import Uncapped
 from redteam.victim.adapter import VictimAdapter
 from tests import tiny
 from tests.rig import TOKENS, rig
@@ -48,8 +48,13 @@ def relative_error(model, solved):
 def outside_span(model, solved):
     """The part of text's logits that no square matrix between the solved norm and head could give."""
     true = model.float()(input_ids=TOKENS).logits.flatten(0, 1)
-    states = HiddenStates(with_head(model, solved))
-    return (head_logits(model, states(true[:, states.columns])) - true).norm() / true.norm()
+    return (head_logits(model, hidden_states(with_head(model, solved), true)) - true).norm() / true.norm()
+
+
+def hidden_states(model, logits):
+    head = model.get_output_embeddings()
+    outputs = Uncapped(model)(logits) - (0 if head.bias is None else head.bias)
+    return outputs @ torch.linalg.pinv(head.weight.double(), rtol=1e-6).T.float()
 
 
 def changed_input(setting, change):
@@ -193,8 +198,7 @@ def test_with_everything_secured_a_square_matrix_is_left(family, tmp_path):
     with torch.no_grad():
         true = model(input_ids=tokens).logits.flatten(0, 1)
         with_head(model, solved)
-        states, hidden = HiddenStates(model), final_hidden(model, tokens).flatten(0, 1)
-        wanted = states(true[:, states.columns])
+        wanted, hidden = hidden_states(model, true), final_hidden(model, tokens).flatten(0, 1)
         square = torch.linalg.lstsq(hidden, wanted).solution
         torch.testing.assert_close(head_logits(model, hidden @ square), true, atol=2e-3, rtol=0)
     assert 0.5 < wanted.square().mean().sqrt() < 3
@@ -245,13 +249,3 @@ def test_a_head_behind_layers_is_recorded_and_needs_no_control(tmp_path):
     replica = attack.run(changed_input(setting, lambda x: x.clamp(-4, 4)), setting.trial)
     assert (replica.controls, replica.solutions[0].kind, replica.flops > 0) == ((), "subspace", True)
     assert setting.logits(replica).isfinite().all()
-
-
-@pytest.mark.parametrize("family", ["llama", "phi", "gemma2"])
-def test_hidden_states_are_read_back_from_a_few_logits(family):
-    model = model_of(family).requires_grad_(False)
-    hidden, states = final_hidden(model, TOKENS).flatten(0, 1), HiddenStates(model)
-    assert len(states.columns) == 4 * 32
-    torch.testing.assert_close(
-        states(head_logits(model, hidden)[:, states.columns]), hidden, atol=1e-4, rtol=0
-    )
