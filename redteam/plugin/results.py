@@ -42,7 +42,7 @@ class Choice(Record):
     attention_rate: float
     thawed: bool = Field(
         default=False,
-        description="Whether what was solved for trains too. In `sem`, a square matrix trains before the head.",
+        description="Whether solved parts train too. In `sem`, a square matrix trains before the head.",
     )
 
 
