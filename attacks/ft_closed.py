@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field, PositiveFloat
 
+from redteam.by_span.problems import apart
 from redteam.plugin.attack import Attack
 from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Replica
@@ -22,6 +23,7 @@ class FtClosed(Attack, Distillation):
     name = "ft-closed"
     reference = "Huang et al., arXiv 2410.11182"
     starts_from: ClassVar[tuple[str, ...]] = ("skip", "linear-solve")
+    takes_tables = True
     public_trains: ClassVar[bool] = False
 
     learning_rate: float = Field(default=3e-3, ge=0)
@@ -42,4 +44,6 @@ class FtClosed(Attack, Distillation):
         blueprint = attack_blueprint(trial.precision, self, self.public_trains, trial.seed)
         if self.warm_start:
             blueprint = keeping_solved(blueprint, victim.release, trial)
+        if blueprint.frozen:
+            blueprint = apart(blueprint, victim.release)
         return distil(victim, trial, self, blueprint, self.name, self.starts(victim, trial))

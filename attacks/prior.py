@@ -6,7 +6,6 @@ from redteam.plugin.results import Blueprint, Replica
 from redteam.plugin.trial import Trial
 from redteam.release.checkpoint import Release, open_checkpoint
 from redteam.training.replica import earlier_weights, layered, only, with_twins
-from redteam.training.span_problems import apart
 from redteam.training.warm_start import freezing, solved_tensors
 from redteam.victim.adapter import VictimAdapter
 
@@ -38,4 +37,4 @@ class Prior(Sem):
     def blueprint(self, victim: VictimAdapter, trial: Trial) -> Blueprint:
         """The prior's own head is a better start than one that is right only up to a square matrix."""
         solved = solved_tensors(trial, exact=True)
-        return apart(freezing(Blueprint(seed=trial.seed), victim.release, solved, False), victim.release)
+        return freezing(Blueprint(seed=trial.seed), victim.release, solved, False)

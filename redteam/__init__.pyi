@@ -5,6 +5,7 @@ from typing import Literal
 
 from redteam.api.checkpoints import InstalledAttack as InstalledAttack
 from redteam.api.data import PulledData as PulledData
+from redteam.by_span.training import train_by_span as train_by_span
 from redteam.certificate.policy import Policy as Policy
 from redteam.certificate.record import Certificate as Certificate
 from redteam.certificate.verification import Verification as Verification
@@ -50,6 +51,7 @@ from redteam.training.replica import Start as Start
 from redteam.training.replica import TrainableReplica as TrainableReplica
 from redteam.training.stored import save_replica as save_replica
 from redteam.training.train import train as train
+from redteam.training.warm_start import keeping_solved as keeping_solved
 from redteam.training.warm_start import starts_for as starts_for
 from redteam.victim.adapter import VictimAdapter as VictimAdapter
 from redteam.victim.generated_queries import PerturbedQueries as PerturbedQueries

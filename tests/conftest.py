@@ -80,5 +80,5 @@ def profile(tmp_path_factory):
 def passing(learned, profile, tmp_path_factory):
     """The options of an audit that passes, and its finished run folder, which tests copy to save time."""
     out = tmp_path_factory.mktemp("passing") / "run"
-    options = {"secure": "0-2", "profile": profile, "max_delta_adr": 10, "device": "cpu"}
+    options = {"secure": "embeddings,0-2", "profile": profile, "max_delta_adr": 10, "device": "cpu"}
     return tiny.Audited(learned, options, out, redteam.audit(learned, out=out, **options))

@@ -31,6 +31,8 @@ class Attack(Record, ABC):
     """Where the method was published."""
     starts_from: ClassVar[tuple[str, ...]] = ()
     """Attacks whose replicas this one can use. Those that the stage lists run first."""
+    takes_tables: ClassVar[bool] = False
+    """Whether those replicas may have embedding tables of their own, in place of public ones."""
     needs: ClassVar[tuple[str, ...]] = ()
     """Named inputs, such as `prior`, without which the attack does not apply."""
     uses: ClassVar[tuple[str, ...]] = ()
@@ -56,6 +58,10 @@ class Attack(Record, ABC):
     def equals_baseline(self, release: Release) -> bool:
         """Whether the attack would only repeat the fully-secured baseline, which then stands for it."""
         return False
+
+    def as_start_for(self, later: "Attack") -> "Attack":
+        """This attack, with the settings that give a replica which `later` can use."""
+        return self
 
     def layout(self, release: Release, precision: Precision) -> ReplicaLayout | None:
         """What the attack will train, for the estimates of time and memory. None if it trains nothing."""

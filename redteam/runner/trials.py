@@ -70,7 +70,7 @@ class Trials:
         earlier, release = {}, self.checkpoint.release
         for other in self.setup.starts_of(attack, release) if self.data else ():
             if self.untrained_starts or self.setup.layout(other, release):
-                result = self.attack(other, seed).result
+                result = self.attack(other.as_start_for(attack), seed).result
                 if isinstance(result, Replica):
                     earlier[other.name] = result
         trial = self._trial(seed).replace(inputs=self.workspace.inputs_of(attack), earlier=earlier)

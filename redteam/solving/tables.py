@@ -60,7 +60,8 @@ def read_tables(victim: VictimAdapter, trial: Trial) -> ReadTables | None:
     opening = opening_tokens(victim.tokenizer)
     skipped = max(1, len(opening))
     queries = int(_QUERY_SHARE * victim.queries_left) - _LONG_ROWS - 1
-    length = min(architecture.context - skipped, max(_ROW, math.ceil(vocabulary / max(queries, 1))))
+    wanted = max(_ROW, int(trial.training_rows().mean_length), math.ceil(vocabulary / max(queries, 1)))
+    length = min(architecture.context - skipped, wanted)
     count = math.ceil(vocabulary / length)
     one_pass = 2 * vocabulary * architecture.multiplied(architecture.between(0, span.last))
     passes = min(max(1, round(_VICTIM_SHARE * trial.budget.flops / one_pass)), _MOST_PASSES, queries // count)

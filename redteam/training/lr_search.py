@@ -10,8 +10,8 @@ from redteam.training.recipe import Recipe
 STEP = 3.0
 """The ratio of neighbouring learning rates."""
 MAX_RATES = 8
-LOSS_FLOOR = 1e-5
-"""A held-out loss this low has nowhere to fall."""
+LOSS_FLOOR = 1e-3
+"""A held-out loss this low has nowhere to fall: in bf16, rounding alone leaves nearly as much."""
 FLOOR_KL = 0.05
 
 

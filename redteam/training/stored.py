@@ -50,7 +50,9 @@ def load_replica(
 ) -> Any:
     """The model to score. Public weights that didn't train are as released, even if 4-bit in training."""
     release, blueprint = checkpoint.release, replica.blueprint
-    layout, saved = ReplicaLayout.of(release, blueprint), StoredWeights(replica.weights)
+    saved = StoredWeights(replica.weights)
+    twins = (twin for twin in release.architecture.ties if twin in saved)
+    layout = ReplicaLayout.of(release, blueprint.replace(replaced=(*blueprint.replaced, *twins)))
     _check(saved, layout, replica.weights)
     fresh = RandomInit(release.architecture, release.partition.tensors, blueprint.seed)
     weights = layered(saved, prior or {}, fresh, checkpoint.public_weights)

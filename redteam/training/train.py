@@ -12,6 +12,7 @@ from redteam.release.checkpoint import Release
 from redteam.training.losses import MatchLogits, MatchReplies, Objective
 from redteam.training.recipe import Distillation, Recipe
 from redteam.training.replica import Start, TrainableReplica
+from redteam.training.trainer import TooSmallBudgetError as TooSmallBudgetError
 from redteam.training.trainer import Trainer, ask_queries
 from redteam.victim.adapter import VictimAdapter
 

@@ -50,17 +50,22 @@ class RowCounts(NamedTuple):
 class Queries(NamedTuple):
     training: Answers
     held_out: Answers
+    earlier: int
+    """How many the attack had asked before these."""
 
     def first(self, counts: RowCounts) -> "Queries":
-        return Queries(self.training.first(counts.training), self.held_out.first(counts.held_out))
+        return Queries(
+            self.training.first(counts.training), self.held_out.first(counts.held_out), self.earlier
+        )
 
 
 def ask_queries(victim: VictimAdapter, trial: Trial, rows: Sequence[TokenRow], counts: RowCounts) -> Queries:
+    earlier = victim.queries_used
     held_out = victim.ask(trial.held_out_rows(), counts.held_out)
     training = victim.ask(rows, min(victim.queries_left, counts.training))
     if not len(training):
         raise RedteamError("The budget leaves no queries to train on. Raise budget.queries.")
-    return Queries(training, held_out)
+    return Queries(training, held_out, earlier)
 
 
 def milestone_steps(steps: int) -> list[int]:
@@ -70,7 +75,8 @@ def milestone_steps(steps: int) -> list[int]:
 class Trainer:
     """`build` makes the objective, thawed or not. Only one is held at a time.
 
-    A trainer with a `part` is one of several that share the trial's folder and a replica.
+    A trainer with a `part` trains only that part of a replica, and puts the name before its files. Unless it
+    is `alone`, others train the rest.
     """
 
     def __init__(
@@ -81,9 +87,10 @@ class Trainer:
         label: str,
         build: Callable[[bool], Objective],
         part: str = "",
+        alone: bool = True,
     ) -> None:
         self._trial, self._recipe, self._starts, self._label = trial, recipe, starts, label
-        self._build, self._part = build, part
+        self._build, self._part, self._alone = build, part, alone
         self._built: dict[bool, Objective] = {}
         self.probes: list[Probe] = []
         self.flops = 0.0
@@ -107,16 +114,16 @@ class Trainer:
             search(list(self._starts), recipe, self._probe, thaw)
 
     def _probe(self, choice: Choice) -> float | None:
-        """The held-out loss after a short run. A `part` keeps the best one's weights."""
+        """The held-out loss after a short run. Unless it is alone, it keeps the best one's weights."""
         number, loop = len(self.probes), self._loop(choice)
         tokens = self._trial.budget.flops / loop.objective.training_flops
         steps = max(2, *(self._batches.steps_within(share * tokens, most) for share, most in PROBE_LENGTHS))
 
         def evaluated(run: RunState) -> None:
-            if self._part:
+            if not self._alone:
                 loop.objective.replica.save(self._probe_files(number)[run.steps == steps], whole=False)
 
-        name, marks = f"{self._part}probe-{number}", {steps // 2, steps} if self._part else {steps}
+        name, marks = f"{self._part}probe-{number}", {steps} if self._alone else {steps // 2, steps}
         trying = f"{self._label}: trying {choice.learning_rate:.1e} from {choice.start}"
         run = loop.run(name, self._starts[choice.start], choice, steps, marks, trying, evaluated)
         self.flops += _flops(loop, run.tokens, len(run.evaluations))
@@ -127,17 +134,17 @@ class Trainer:
         return loss
 
     def best_probe_files(self) -> tuple[Path, Path] | None:
-        """A `part`'s weights half-way through its best probe, and at the end."""
+        """The weights half-way through the best probe, and at the end."""
         if not self.probes or best(self.probes).held_out_loss is None:
             return None
         return self._probe_files(self.probes.index(best(self.probes)))
 
     def discard_probes(self, keep: Probe | None = None) -> None:
         for number, probe in enumerate(self.probes):
-            for path in self._probe_files(number) if self._part and probe is not keep else ():
+            for path in self._probe_files(number) if not self._alone and probe is not keep else ():
                 discard(path)
 
-    def finish(self, budget: float, snapshots: bool, alone: bool = True) -> Replica:
+    def finish(self, budget: float, snapshots: bool) -> Replica:
         """The long run, on `budget` FLOPs. `snapshots` keeps the weights at each milestone."""
         choice, batches, folder = self.choice, self._batches, self._trial.folder
         loop = self._loop(choice)
@@ -166,10 +173,11 @@ class Trainer:
         run = loop.run(f"{self._part}long", start, choice, steps, marks, label, evaluated)
         if not run.evaluations:
             raise RedteamError("The held-out loss is NaN or infinite before any training.")
+        checked = self._queries.earlier + len(loop.held_out)
         milestones = [
             Milestone(
                 steps=mark.steps,
-                queries=len(loop.held_out) + min(len(loop.training), mark.steps * batches.rows),
+                queries=checked + min(len(loop.training), mark.steps * batches.rows),
                 flops=self.flops + _flops(loop, mark.tokens, count),
                 held_out_loss=mark.loss,
                 snapshot=snapshot(mark.steps),
@@ -191,13 +199,13 @@ class Trainer:
             method=f"{run.steps:,} steps at {choice.learning_rate:.1e} from {choice.start}"
             + ", thawed" * choice.thawed,
             training=training,
-            controls=training_controls(run, self.probes, alone),
+            controls=training_controls(run, self.probes, self._alone),
         )
 
     def release(self) -> None:
         """Let go of the replica and the answers in memory. They come back when they are next needed."""
         self._built.clear()
-        for answers in self._queries:
+        for answers in (self._queries.training, self._queries.held_out):
             answers.keep_only(())
         self._trial.hardware.free_cached_memory()
 
@@ -209,8 +217,8 @@ class Trainer:
         return self._built[thawed]
 
     def _loop(self, choice: Choice) -> TrainingLoop:
-        objective = self._objective(choice.thawed)
-        return TrainingLoop(objective, self._recipe, self._batches, *self._queries, self._trial.folder)
+        objective, (training, held_out, _) = self._objective(choice.thawed), self._queries
+        return TrainingLoop(objective, self._recipe, self._batches, training, held_out, self._trial.folder)
 
     def _probe_files(self, number: int) -> tuple[Path, Path]:
         half, end = (

@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from redteam import progress
+from redteam.by_span.problems import MAX_PROBLEMS, grouped
 from redteam.plugin.attack import load_attack
-from redteam.plugin.results import Blueprint
+from redteam.plugin.results import Blueprint, Replica
 from redteam.release.partition import Span
 from redteam.runner.scorer import measure_fidelity
 from redteam.solving.tables import read_tables
 from redteam.training.loop import TrainingLoop
 from redteam.training.losses import MatchSpans
 from redteam.training.replica import TrainableReplica
-from redteam.training.span_problems import MAX_PROBLEMS, grouped
 from redteam.training.step import Stepper
 from redteam.training.stored import StoredWeights, load_replica, save_replica
 from redteam.training.warm_start import earlier_starts, keeping_solved, starts_for
@@ -153,7 +153,7 @@ def test_one_span_that_learns_nothing_fails_the_controls(tmp_path, monkeypatch):
 
 
 def test_an_interrupted_attack_ends_with_the_same_weights(tmp_path, monkeypatch):
-    setting = setting_of(tiny.random_model("qwen2"), "embeddings,0,3,head", tmp_path, tokens=200)
+    setting = setting_of(tiny.random_model("qwen2"), "embeddings,0,3,head", tmp_path, tokens=400)
     earlier, step, taken = solved(setting), TrainingLoop._step, []
 
     def stopping(*arguments):
@@ -180,12 +180,18 @@ def test_an_interrupted_attack_ends_with_the_same_weights(tmp_path, monkeypatch)
 def test_the_table_that_is_read_holds_what_a_layer_does_to_each_token(family, tmp_path):
     has_positions = family in ("gpt2", "opt")
     model = silence(tiny.random_model(family), 0, "" if has_positions else "attn")
-    setting = setting_of(model, "0", tmp_path)
+    setting = setting_of(model, "0", tmp_path, tokens=600)
     read = read_tables(setting.victim, setting.trial)
     assert (read.solution.kind, len(read.tensors)) == ("start", 1 + has_positions)
     assert read.solution.error < (0.1 if has_positions else 1e-5)
     replica = run(setting, "sem", learning_rate=0, epochs=1, **FIXED)
     assert scored_kl(setting, replica) < 0.02
+
+
+def test_a_budget_that_shows_every_token_often_keeps_the_real_table(learned, tmp_path):
+    setting = rig(learned, "0", tmp_path, tokens=4000)
+    replica = run(setting, "sem", **FIXED)
+    assert (replica.training.choice.start, replica.blueprint.replaced) == ("neighbour", ())
 
 
 @pytest.mark.parametrize(("pre_norm", "depth"), [(True, 1), (False, None)])
@@ -201,7 +207,26 @@ def test_a_plug_in_that_starts_from_sem_keeps_its_table(tmp_path):
     replica = TrainableReplica(victim, trial, Blueprint())
     replica.reset(earlier_starts(trial)["sem"])
     copied = save_replica(trial, replica.parameters, "copied")
-    torch.testing.assert_close(setting.logits(copied), setting.logits(sem))
+    for each in (copied, Replica(weights=sem.weights)):
+        torch.testing.assert_close(setting.logits(each), setting.logits(sem))
+
+
+def test_sem_reads_no_table_for_a_plug_in_that_does_not_take_one(tmp_path):
+    setting, sem = (
+        setting_of(tiny.random_model("qwen2"), "0", tmp_path, tokens=300),
+        load_attack("sem")(**FIXED),
+    )
+    assert sem.as_start_for(load_attack("sem-ft")()) == sem
+    replica = sem.as_start_for(load_attack("skip")()).run(setting.victim, setting.trial)
+    assert set(StoredWeights(replica.weights)) == set(setting.victim.partition.tensors)
+
+
+def test_fine_tuning_trains_the_table_that_a_tied_head_gave_roughly(tmp_path):
+    setting = setting_of(tiny.random_model("qwen2"), "embeddings,0,3,head", tmp_path, tokens=600)
+    earlier, table = solved(setting), "model.embed_tokens.weight"
+    carried = StoredWeights(earlier["linear-solve"].weights)[table]
+    trained = StoredWeights(run(setting, "ft-closed", earlier, **FIXED).weights)
+    assert (trained[HEAD].equal(carried), trained[table].equal(carried)) == (True, False)
 
 
 def test_the_published_recipe_trains_every_span_in_full_at_once(tmp_path):

@@ -238,7 +238,7 @@ def test_a_prior_does_not_stand_in_for_the_attacks(audit, passing, tmp_path):
 
 
 def test_a_broken_baseline(audit):
-    code, certificate = audit(baseline={"learning_rate": 0})
+    code, certificate = audit(baseline={"learning_rate": 0, "batch_rows": 16})
     assert (code, codes(certificate)) == (3, {"control-failed"})
 
 

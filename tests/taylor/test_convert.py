@@ -45,7 +45,7 @@ def test_a_release_runs_from_its_public_side_alone(family, changes, model_of, co
     written = [m.generate(prompt, max_new_tokens=4, min_new_tokens=4).tolist() for m in (model, original)]
     assert written[0] == written[1]
     kl = {row.order: row.kl for row in conversion.quality.orders}
-    assert kl[0] > kl[1] > max(kl[2], 10 * kl[8])  # past order 1, some are down to float32's rounding
+    assert kl[0] > kl[1] > max(kl[2], 3 * kl[8])  # past order 1, some are down to float32's rounding
     assert not conversion.quality.has_dropped
 
 

@@ -149,8 +149,9 @@ def test_one_pass_of_the_victim_serves_every_attack_seed_and_epoch(spec, saved, 
     assert len(passes) == 2  # blocks of rows
 
 
-def test_many_spans_take_one_pass_between_them(saved, tmp_path):
-    setting, passes = rig(saved("llama"), "2.mlp,3.mlp", tmp_path), []
+def test_many_spans_take_one_pass_between_them(tmp_path):
+    model = tiny.save(tiny.random_model(num_hidden_layers=8), tmp_path / "model")
+    setting, passes = rig(model, "5.mlp,6.mlp,7.mlp", tmp_path), []
     setting.oracle.model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
     replica = replica_for(setting, Blueprint(), spans_only=True)
     fast(setting, MatchSpans(replica, setting.victim.partition.spans, "robust"), range(16))

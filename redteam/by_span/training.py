@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal
 
 import torch
 
+from redteam.by_span.problems import Part, Problem, taken_apart
 from redteam.data.tokens import TokenRow
 from redteam.inference.batching import padded_batches
 from redteam.inference.likelihood import logit_chunks
@@ -17,12 +18,13 @@ from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Blueprint, Control, Milestone, Replica, SpanTraining, Training
 from redteam.plugin.trial import Trial
 from redteam.records import Record
+from redteam.release.checkpoint import Release
+from redteam.release.partition import Span
 from redteam.store import discard, is_stored, store_text
 from redteam.training.losses import Objective, kl_divergence
 from redteam.training.recipe import Recipe
 from redteam.training.replica import Start, TrainableReplica, layered, only, origin_weights
 from redteam.training.sampled_head import saved_flops
-from redteam.training.span_problems import Problem
 from redteam.training.stored import REPLICA_FILE, StoredWeights, save_weights
 from redteam.training.trainer import RowCounts, Trainer, ask_queries, milestone_steps
 from redteam.training.warm_start import freezing
@@ -31,14 +33,7 @@ from redteam.victim.answers import Answers
 
 EVEN_SHARE = 0.5
 """This much of the budget is split evenly, since a short run may misjudge what a long one would gain."""
-_JUDGING_TOKENS, _JUDGING_SHARE = 384, 0.01
-
-
-class Part(NamedTuple):
-    problem: Problem
-    starts: Mapping[str, Start]
-    rows: int
-    """The most queries that the victim is to answer for it."""
+_JUDGING_TOKENS, _JUDGING_SHARE = 16384, 0.01
 
 
 class _Shares(Record):
@@ -49,55 +44,86 @@ class _Shares(Record):
 def train_by_span(
     victim: VictimAdapter,
     trial: Trial,
+    objective: Callable[[TrainableReplica, Sequence[Span], Sequence[Span]], Objective],
     recipe: Recipe,
-    blueprint: Blueprint,
-    parts: Sequence[Part],
-    objective: Callable[[TrainableReplica, Problem], Objective],
-    rows: Sequence[TokenRow],
+    rows: Callable[[Trial, Sequence[Span]], Sequence[TokenRow]],
+    starts: Mapping[str, Start],
     label: str,
+    *,
+    blueprint: Blueprint,
+    depth: int | Literal["auto", "all"] = "auto",
+    read_table: bool = True,
 ) -> Replica:
-    """Every part searches on an even share of the budget. What is then left goes where it gains most."""
-    squared = freezing(blueprint, victim.release, blueprint.frozen, square=True)
+    """Train each span alone. All search on even shares of the budget, and the rest goes where it gains most.
+
+    `objective` gets a replica, some spans, and the stretches of the replica that train in their place.
+    `rows` gives the queries for some spans, on their share. A longer list must extend a shorter one.
+    """
+    blueprint, parts, read = taken_apart(victim, trial, blueprint, starts, depth, read_table)
+    trial, freer = (
+        trial.with_flops(trial.budget.flops - (read.flops if read else 0)),
+        _thawed(blueprint, victim.release),
+    )
 
     def build(problem: Problem, thawed: bool) -> Objective:
-        chosen = squared if thawed else blueprint
-        return objective(TrainableReplica(victim, trial, chosen, spans_only=problem.students), problem)
+        replica = TrainableReplica(victim, trial, freer if thawed else blueprint, spans_only=problem.students)
+        return objective(replica, problem.spans, problem.students)
 
     even = trial.with_flops(trial.budget.flops / len(parts))
     names = [part.problem.name(victim.architecture) for part in parts]
-    counts = [_row_counts(victim, even, blueprint, part, len(parts)) for part in parts]
-    queries, trainers = ask_queries(victim, trial, rows, RowCounts(*map(max, zip(*counts, strict=True)))), []
+    wanted = [rows(even, part.problem.spans) for part in parts]
+    counts = [
+        _row_counts(victim, even, blueprint, part.problem, len(own), len(parts))
+        for part, own in zip(parts, wanted, strict=True)
+    ]
+    most = RowCounts(*map(max, zip(*counts, strict=True)))
+    queries, trainers = ask_queries(victim, trial, max(wanted, key=len), most), []
     for number, (part, name, count) in enumerate(zip(parts, names, counts, strict=True)):
         title = f"{label}, {name}" if len(parts) > 1 else label
-        trainer = Trainer(even, recipe, part.starts, title, partial(build, part.problem), f"span-{number}-")
-        layouts = [ReplicaLayout.of(victim.release, b, part.problem.students) for b in (blueprint, squared)]
-        # A student with fewer layers than its span can't always turn its output as the head needs it.
-        trainer.search(queries.first(count), thaw=layouts[1].square and not layouts[0].square)
+        trainer = Trainer(
+            even, recipe, part.starts, title, partial(build, part.problem), f"span-{number}-", len(parts) == 1
+        )
+        layouts = (
+            ReplicaLayout.of(victim.release, each, part.problem.students) for each in (blueprint, freer)
+        )
+        trainer.search(queries.first(count), thaw=any(layout.square for layout in layouts))
         if len(parts) > 1:
             trainer.release()
         trainers.append(trainer)
 
-    joined = _Joined(victim, trial, squared if trainers[-1].choice.thawed else blueprint, parts, trainers)
+    joined = _Joined(victim, trial, freer if trainers[-1].choice.thawed else blueprint, parts, trainers)
     if not is_stored(decided := trial.folder / "shares.json"):
         store_text(decided, _share_out(joined, queries.held_out).model_dump_json())
     shares, judging = dict(_Shares.model_validate_json(decided.read_bytes())).values()
     left, replicas = trial.budget.flops - judging - sum(trainer.flops for trainer in trainers), []
     for trainer, share in zip(trainers, shares, strict=True):
         trainer.discard_probes()
-        replicas.append(trainer.finish(share * left, snapshots=True, alone=len(parts) == 1))
+        replicas.append(trainer.finish(share * left, snapshots=True))
         trainer.release()
-    return joined.replica(replicas, names, shares, judging)
+    replica = joined.replica(replicas, names, shares, judging)
+    return replica.replace(flops=replica.flops + read.flops, solutions=[read.solution]) if read else replica
+
+
+def _thawed(blueprint: Blueprint, release: Release) -> Blueprint:
+    """A frozen head gets a square matrix, as a shallow student can't always turn its output as needed.
+
+    One that has it already was only factorised, perhaps from noisy logits, and so trains in full.
+    """
+    if not blueprint.square:
+        return freezing(blueprint, release, blueprint.frozen, square=True)
+    frozen = [name for name in blueprint.frozen if name != f"{release.architecture.head}.weight"]
+    return blueprint.replace(frozen=tuple(frozen), square=False)
 
 
 def _row_counts(
-    victim: VictimAdapter, even: Trial, blueprint: Blueprint, part: Part, parts: int
+    victim: VictimAdapter, even: Trial, blueprint: Blueprint, problem: Problem, rows: int, parts: int
 ) -> RowCounts:
-    layout = ReplicaLayout.of(victim.release, blueprint, part.problem.students)
+    layout = ReplicaLayout.of(victim.release, blueprint, problem.students)
     costs = [layout.flops_per_token(span.first, span.last) for span in layout.spans]
     forward, training = map(sum, zip(*costs, strict=True))
     counts = RowCounts.affordable(even, forward, training - saved_flops(layout))
     most = EVEN_SHARE + (1 - EVEN_SHARE) * parts  # times the even share
-    return counts._replace(training=min(part.rows, math.ceil(most * counts.training)))
+    return counts._replace(training=min(rows, math.ceil(most * counts.training)))
 
 
 class _Joined:

@@ -1,13 +1,14 @@
 """Take a partition apart into problems that train alone, and size each one's student to its budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from redteam.inference.loading import load_model
+from redteam.inference.memory import inference_bytes
 from redteam.inference.spans import run_span
 from redteam.plugin.replica_layout import ReplicaLayout
 from redteam.plugin.results import Blueprint
@@ -15,14 +16,16 @@ from redteam.plugin.trial import Trial
 from redteam.release.architecture import Architecture
 from redteam.release.checkpoint import Release
 from redteam.release.partition import EMBEDDINGS, Span
+from redteam.solving.tables import ReadTables, read_tables
 from redteam.training.replica import RandomInit, Start, layered, only
-from redteam.training.warm_start import NeighbourLayers
+from redteam.training.warm_start import NeighbourLayers, freezing
 from redteam.victim.adapter import VictimAdapter
 
 Depth = int | Literal["auto", "all"]
 MAX_PROBLEMS = 4
 """Each has a search of its own, whose runs must be long enough to tell rates apart."""
 _TOKENS_A_DIMENSION = 200  # that a student needs for each of its layers, before another layer pays
+_TABLE_SHOWINGS = 16  # of each token, from which training does better than reading
 
 
 class Problem(NamedTuple):
@@ -40,8 +43,68 @@ class Problem(NamedTuple):
         return " to ".join(words.get(place, f"layer {place}") for place in ends)
 
 
+class Part(NamedTuple):
+    problem: Problem
+    starts: Mapping[str, Start]
+
+
+def taken_apart(
+    victim: VictimAdapter,
+    trial: Trial,
+    blueprint: Blueprint,
+    starts: Mapping[str, Start],
+    depth: Depth,
+    read_table: bool,
+) -> tuple[Blueprint, list[Part], ReadTables | None]:
+    release, architecture = victim.release, victim.architecture
+    blueprint = apart(blueprint, release)
+    # Other starts have layers worth keeping, which work only with the table that they came with.
+    if "neighbour" not in starts:
+        depth, read_table = "all", False
+    is_public = not release.partition.secured.embeddings
+    shows_all = _showings(victim, trial, depth) >= _TABLE_SHOWINGS
+    # A table that was read wins every short run. But it blurs tokens, and so loses a long enough one.
+    read = read_tables(victim, trial) if read_table and not (is_public and shows_all) else None
+    if read:
+        blueprint = _with_own_tables(blueprint, release, tuple(read.tensors), trains=shows_all)
+    groups = grouped(open_spans(release, blueprint), architecture.layer_count)
+    even = trial.with_flops(trial.budget.flops / len(groups))
+    parts = [Part(sized(victim, even, spans, depth), starts) for spans in groups]
+    if read:
+        known = is_public or (bool(architecture.ties) and len(read.tensors) == 1)
+        parts[0] = _reading_tokens(parts[0], read.tensors, known)
+    return blueprint, parts, read
+
+
+def _showings(victim: VictimAdapter, trial: Trial, depth: Depth) -> float:
+    """How often the lowest span's student would see the average token, on an even share of the budget."""
+    architecture, spans = victim.architecture, victim.partition.spans
+    flops, layers = trial.budget.flops / len(spans), min(spans[0].last + 1, architecture.layer_count)
+    if depth != "all":
+        layers = min(layers, affordable_depth(architecture, flops) if depth == "auto" else depth)
+    trained = architecture.multiplied(architecture.between(0, max(layers - 1, 0)))
+    return float(flops / (6 * trained) / architecture.vocabulary)
+
+
+def _with_own_tables(
+    blueprint: Blueprint, release: Release, tables: tuple[str, ...], trains: bool
+) -> Blueprint:
+    frozen = (*blueprint.frozen, *(() if trains else tables))
+    replaced = {*blueprint.replaced, *tables, *release.architecture.ties} - set(release.partition.tensors)
+    return freezing(blueprint.replace(replaced=tuple(replaced)), release, frozen, blueprint.square)
+
+
+def _reading_tokens(part: Part, tables: Start, known: bool) -> Part:
+    """The lowest part, which may start from the tables that were read, or from the real ones if `known`."""
+    first, *rest = part.problem.students
+    problem = part.problem._replace(students=(first.replace(first=EMBEDDINGS), *rest))
+    return Part(
+        problem, {**(part.starts if known else {}), "read table": layered(tables, part.starts["neighbour"])}
+    )
+
+
 def apart(blueprint: Blueprint, release: Release) -> Blueprint:
-    """Untie a secured table from its head, so that each belongs to its own span, unless both are solved."""
+    """Untie a secured table from its head, unless both are solved: a solved head has absorbed a gain."""
     ties, secured = release.architecture.ties, release.partition.tensors
     twins = {twin for twin, table in ties.items() if table in secured and table not in blueprint.frozen}
     return blueprint.replace(replaced=tuple(sorted(twins.union(blueprint.replaced))))
@@ -100,6 +163,7 @@ def _passes_input_on(victim: VictimAdapter, trial: Trial, silenced: Start, layer
         victim.architecture.layer_count,
     )
     weights = layered(silenced, RandomInit(architecture, victim.partition.tensors, 0), victim.public_weights)
+    victim.make_room(inference_bytes(architecture, torch.float32, 0))
     model = load_model(architecture, weights, device, torch.float32, resident_layers=0)
     entering = torch.randn(1, 4, architecture.stream_width, generator=torch.Generator().manual_seed(top))
     tokens = torch.zeros((1, 4), dtype=torch.long, device=device)

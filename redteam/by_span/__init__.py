@@ -1,0 +1,1 @@
+"""Train a partition a span at a time."""
