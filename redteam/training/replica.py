@@ -135,6 +135,10 @@ class TrainableReplica:
         self.model = build_replica(
             self.layout, weights, self.hardware.torch_device, self.hardware.training_dtype
         )
+        for module in self.model.modules():
+            # Trained tensors make the stream float32, and a CPU's autocast doesn't widen a frozen norm to it.
+            if isinstance(module, nn.LayerNorm):
+                module.float()
         for linear in self.layout.adapted:
             fuse_lora(self.model.get_submodule(linear), self.hardware.training_dtype)
         if self.fit.checkpointing:

@@ -262,3 +262,14 @@ def test_every_span_is_in_one_problem_and_the_ends_are_alone(places):
     assert [span for group in groups for span in group] == spans
     assert len(groups) == min(len(spans), MAX_PROBLEMS)
     assert all(len(group) == 1 for group in groups if group[0].first == 0 or group[-1].last == 20)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "opt", "phi", "gemma2"])
+def test_float32_tables_feed_frozen_layers_in_bf16(family, tmp_path, device):
+    model = tiny.save(tiny.random_model(family).half(), tmp_path / "model")
+    setting = rig(model, "embeddings,0,head", tmp_path, device=device, tokens=600, native_bf16=True)
+    earlier = {"linear-solve": run(setting, "linear-solve", {"skip": run(setting, "skip")})}
+    sem = run(setting, "sem", earlier, **FIXED)
+    for replica in (sem, run(setting, "sem-ft", {"sem": sem}, **FIXED)):
+        assert all(control.held for control in replica.controls if control.name == "gradients")
+        assert scored_kl(setting, replica) < scored_kl(setting, earlier["linear-solve"])
