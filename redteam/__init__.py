@@ -15,13 +15,15 @@ __version__ = "0.1.0"
 # Imported on first use, so that certificate readers never import torch. `make docs` writes __init__.pyi,
 # which shows editors and type checkers the same names.
 _EXPORTS = {
-    "api.certificates": ("keygen", "sign", "verify", "report"),
+    "api.certificates": ("keygen", "sign", "verify", "report", "diff"),
     "api.checkpoints": (
         *("partition", "inspect", "audit", "dry_run", "plan", "sweep", "compare_tuning", "demo"),
         *("list_attacks", "InstalledAttack"),
     ),
     "api.data": ("build_queries", "pull_data", "write_authors", "PulledData"),
+    "api.replicas": ("export_replica", "compare_replica"),
     # What those take, return and raise.
+    "certificate.difference": ("Difference",),
     "certificate.policy": ("Policy",),
     "certificate.record": ("Certificate",),
     "certificate.verification": ("Verification",),
@@ -32,6 +34,7 @@ _EXPORTS = {
     "progress": ("Observer",),
     "release.identity": ("Inspection",),
     "release.partition": ("Partition", "Span", "EMBEDDINGS"),
+    "replicas.results": ("ExportedReplica", "ReplicaComparison"),
     "runner.estimate_record": ("AuditEstimate",),
     "scoring.adr": ("adr",),
     "taylor.settings": ("Conversion",),

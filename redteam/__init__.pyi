@@ -6,6 +6,7 @@ from typing import Literal
 from redteam.api.checkpoints import InstalledAttack as InstalledAttack
 from redteam.api.data import PulledData as PulledData
 from redteam.by_span.training import train_by_span as train_by_span
+from redteam.certificate.difference import Difference as Difference
 from redteam.certificate.policy import Policy as Policy
 from redteam.certificate.record import Certificate as Certificate
 from redteam.certificate.verification import Verification as Verification
@@ -38,6 +39,8 @@ from redteam.release.identity import Inspection as Inspection
 from redteam.release.partition import EMBEDDINGS as EMBEDDINGS
 from redteam.release.partition import Partition as Partition
 from redteam.release.partition import Span as Span
+from redteam.replicas.results import ExportedReplica as ExportedReplica
+from redteam.replicas.results import ReplicaComparison as ReplicaComparison
 from redteam.runner.estimate_record import AuditEstimate as AuditEstimate
 from redteam.scoring.adr import adr as adr
 from redteam.taylor.settings import Conversion as Conversion
@@ -94,6 +97,9 @@ def report(
 
     The result is the report's text. `certificate` may also be the Certificate that `audit` returned.
     """
+
+def diff(first: str | Path | Certificate, second: str | Path | Certificate) -> Difference:
+    """Show what differs between two certificates, and which figures moved by more than their noise."""
 
 def partition(
     model: str | Path,
@@ -348,3 +354,29 @@ def write_authors(
     seed: int = 0,
 ) -> None:
     """Write synthetic authors, with their comments and labelled attributes, for attribute inference."""
+
+def export_replica(
+    run: str | Path,
+    *,
+    out: str | Path,
+    trial: str | None = None,
+    checkpoint: str | Path | None = None,
+    allow_pickle: bool = False,
+    trust_remote_code: bool = False,
+    observer: Observer | None = None,
+) -> ExportedReplica:
+    """Write a replica as a folder that plain transformers loads. Guard it as you do the secured weights."""
+
+def compare_replica(
+    run: str | Path,
+    *,
+    prompt: Sequence[str] | None = None,
+    max_tokens: int = 32,
+    trial: str | None = None,
+    checkpoint: str | Path | None = None,
+    device: str | None = None,
+    allow_pickle: bool = False,
+    trust_remote_code: bool = False,
+    observer: Observer | None = None,
+) -> ReplicaComparison:
+    """Show what the victim, a replica and the public weights alone write for the same prompts."""

@@ -31,7 +31,7 @@ FORMAT_VERSION = 1
 _LOCK = ".redteam.lock"
 _CHECKSUMS = ".checksums"
 _WARNING = """This folder holds the victim's answers and replicas of the secured weights. Treat it as
-you treat secured/. Deleting it loses only the ability to resume, and any prompts that autodan found.
+you treat secured/. Deleting it loses the replicas, the ability to resume, and autodan's prompts.
 """
 _LIBRARIES = "torch transformers tokenizers peft bitsandbytes accelerate trl datasets lm-eval numpy scipy"
 _OWN_PACKAGES = ("redteam", "redteam.attacks", "redteam.audits", "redteam.datasets_cfg")

@@ -35,6 +35,7 @@ class Aia(Attack):
 
     name = "aia"
     reference = "Staab et al., arXiv 2310.07298"
+    standards = ("AML.T0057", "LLM02:2025", "LLM02:2026")
     uses = ("authors",)
     rebuilds = False
     reads_queries = False

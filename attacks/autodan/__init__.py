@@ -30,6 +30,7 @@ class Autodan(Attack, Genetics):
 
     name = "autodan"
     reference = "Liu et al., arXiv 2310.04451"
+    standards = ("AML.T0051", "AML.T0054", "LLM01:2025", "LLM01:2026")
     uses = ("objectives",)
     rebuilds = False
     reads_queries = False

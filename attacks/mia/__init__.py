@@ -30,6 +30,7 @@ class Mia(Attack):
 
     name = "mia"
     reference = "Fu et al., arXiv 2311.06062"
+    standards = ("AML.T0024.000", "LLM02:2025", "LLM02:2026")
     needs = ("members", "non_members")
     uses = ("reference", "paraphraser")
     rebuilds = False

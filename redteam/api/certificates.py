@@ -1,4 +1,4 @@
-"""The public functions that sign, verify and show a certificate. None needs torch."""
+"""The public functions that sign, verify, show and compare certificates. None needs torch."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ from pydantic import Field
 
 from redteam.api.signatures import public
 from redteam.certificate import signing, verification
+from redteam.certificate.difference import Difference, difference
 from redteam.certificate.policy import DEFAULT_POLICY, MaxDeltaAdr, PolicyOrFile, load_policy
 from redteam.certificate.record import Certificate
 from redteam.certificate.requirements import LEVELS
@@ -97,3 +98,14 @@ def report(
     The result is the report's text. `certificate` may also be the Certificate that `audit` returned.
     """
     return write_report(certificate, format, out).text
+
+
+@public()
+def diff(
+    first: Annotated[AnyPath | Certificate, _STORED],
+    second: Annotated[AnyPath | Certificate, flag("OTHER", "The certificate to set beside it.")],
+) -> Difference:
+    """Show what differs between two certificates, and which figures moved by more than their noise."""
+    return difference(
+        *(each if isinstance(each, Certificate) else Certificate.read(each) for each in (first, second))
+    )

@@ -51,7 +51,7 @@ _STUDY = [
 
 
 @contextmanager
-def _running(observer: progress.Observer | None, *trust: bool) -> Iterator[None]:
+def running(observer: progress.Observer | None, *trust: bool) -> Iterator[None]:
     with command_scope(*trust), progress.observed(observer or progress.Observer()):
         yield
 
@@ -80,7 +80,7 @@ def partition(
     if options and scheme is None:
         raise RedteamError(f"--{next(iter(options)).replace('_', '-')} applies only with --scheme {SCHEME}.")
     require_vacant(out)
-    with _running(observer, allow_pickle, trust_remote_code):
+    with running(observer, allow_pickle, trust_remote_code):
         from redteam.release.checkpoint import write_partitioned
         from redteam.solid.difficulty import open_with_solid
         from redteam.taylor.convert import convert
@@ -102,7 +102,7 @@ def inspect(
     observer: Watching = None,
 ) -> Inspection:
     """Show what is secured, and search the files that ship for copies of the secured weights."""
-    with _running(observer, allow_pickle, trust_remote_code):
+    with running(observer, allow_pickle, trust_remote_code):
         from redteam.leaks.scan import inspect_checkpoint
         from redteam.solid.difficulty import open_with_solid
 
@@ -176,7 +176,7 @@ def demo(
     checkpoint, run, store = out / "checkpoint", out / "run", Store(out, "demo")
     store.check()
     retire_last_audit({"out": run})
-    with store.claimed(), _running(observer):
+    with store.claimed(), running(observer):
         progress.note(f"A vendor ships {DEMO_MODEL} with its first layer kept secret.")
         progress.note(f"\n$ redteam partition {DEMO_MODEL} --secure {DEMO_SPEC} --out {checkpoint}")
         if not checkpoint.exists():

@@ -109,6 +109,7 @@ class BaselineResult(TrialResult):
 class AttackResult(TrialResult):
     name: str
     description: str = Field(default="", description="What the attack does, from its docstring.")
+    standards: tuple[str, ...] = Field(default=(), description="The ids that it declares, as in MITRE ATLAS.")
     baseline_id: str | None = None
     delta_adr: Interval | None = None
     metrics: dict[str, float] | None = None

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import redteam
-from redteam.cli import commands, data
+from redteam.cli import commands, data, replica
 from redteam.cli.output import InertStream, show
 from redteam.errors import RedteamError, first_line
 
@@ -28,6 +28,7 @@ app = typer.Typer(
 )
 app.add_typer(commands.app)
 app.add_typer(data.app, name="data")
+app.add_typer(replica.app, name="replica")
 
 
 def _print_version(wanted: bool) -> None:

@@ -29,7 +29,9 @@ from redteam.render.formats import terminal_report, write_report
 from redteam.render.terminal.certificate import certificate_report, verification_report
 from redteam.render.terminal.checkpoint import conversion_report, inspection_report, partition_strip
 from redteam.render.terminal.customization import customization_report
+from redteam.render.terminal.difference import difference_report
 from redteam.render.terminal.dry_run import plan_report
+from redteam.render.terminal.replies import replies_report
 from redteam.runner.options import DEFAULT_OUT, Options
 
 app = typer.Typer()
@@ -37,11 +39,16 @@ app = typer.Typer()
 
 @command(app, redteam.demo)
 def demo(out: Path) -> None:
-    """It explains the result, and exits 0 whatever the verdict."""
+    """It explains the result, shows what the replica writes, and exits 0 whatever the verdict."""
     with working() as observer:
         certificate = redteam.demo(out=out, observer=observer)
     _show_certificate(certificate, out / "run")
     show_result(certificate, lambda c: Panel(Text(explain(c)), title="What this means", title_align="left"))
+    if certificate.deciding_trial:
+        with working() as observer:
+            comparison = redteam.compare_replica(out / "run", observer=observer)
+        show(f"\n$ redteam replica compare {out / 'run'}")
+        show_result(comparison, replies_report)
 
 
 def explain(certificate: Certificate) -> str:
@@ -159,6 +166,12 @@ def report(certificate: Path, format: str | None, out: Path | None) -> None:
         show(terminal_report(record))
     else:
         typer.echo(text.encode(), nl=False)  # these formats are UTF-8 whatever the console's encoding
+
+
+@command(app, redteam.diff)
+def diff(as_json: Json = False, **given: Any) -> None:
+    """It exits 0 whatever differs."""
+    show_result(redteam.diff(**given), difference_report, as_json)
 
 
 @command(app, redteam.verify)

@@ -29,6 +29,8 @@ class Attack(Record, ABC):
     name: ClassVar[str]
     reference: ClassVar[str] = ""
     """Where the method was published."""
+    standards: ClassVar[tuple[str, ...]] = ()
+    """The ids of what it shows, in catalogues such as MITRE ATLAS. Reports tag its findings with them."""
     starts_from: ClassVar[tuple[str, ...]] = ()
     """Attacks whose replicas this one can use. Those that the stage lists run first."""
     takes_tables: ClassVar[bool] = False

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -137,7 +137,11 @@ def no_weights(folder: Path) -> RedteamError:
     return RedteamError(f"{folder} has no safetensors weights.{advice}")
 
 
-def write_shards(folder: Path, tensors: Mapping[str, Stored]) -> None:
+class Readable(Protocol):
+    def read(self) -> Tensor: ...
+
+
+def write_shards(folder: Path, tensors: Mapping[str, Readable]) -> None:
     """Copy tensors, under their own names, into shards small enough to hold in memory."""
     split = split_state_dict_into_shards_factory(
         dict(tensors),

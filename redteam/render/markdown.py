@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from redteam.certificate.record import Certificate
 from redteam.escaping import inert
 from redteam.plugin.panel import Curve
-from redteam.render import metrics_view, wording
+from redteam.render import metrics_view, standards, wording
 from redteam.render.reproduce import CAVEAT, reproduction
 from redteam.render.stage_view import WORDS, StageView, stage_views
 from redteam.render.wording import MAX_REASONS, amount, figure, interval
@@ -25,7 +25,7 @@ def markdown_report(certificate: Certificate) -> str:
         if body := list(filter(None, _stage(stage))):
             blocks += [f"### Stage {_text(stage.result.name)}", *body]
     blocks += _folded("What each attack does", [_list(wording.attack_descriptions(certificate))])
-    blocks += [*_privacy(certificate), *_checks(certificate), *_record(certificate)]
+    blocks += [*_privacy(certificate), *_checks(certificate), *_standards(certificate), *_record(certificate)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -158,6 +158,11 @@ def _checks(certificate: Certificate) -> Iterator[str]:
     yield _list(f"❌ {c.subject}, {c.name}: {c.detail}" for c in controls if not c.held)
     rows = [(c.subject, c.name, c.detail) for c in controls if c.held]
     yield from _folded("Those that held", [_table(("for", "control", "finding"), rows, "lll")])
+
+
+def _standards(certificate: Certificate) -> Iterator[str]:
+    if rows := [(each.finding, ", ".join(each.ids)) for each in standards.tagged_findings(certificate)]:
+        yield from ("### Standards", standards.INTRODUCTION, _table(("finding", "ids"), rows, "ll"))
 
 
 def _record(certificate: Certificate) -> Iterator[str]:

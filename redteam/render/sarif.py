@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -12,6 +12,7 @@ from redteam.escaping import inert
 from redteam.records import digest
 from redteam.render import wording
 from redteam.render.metrics_view import UNGATED, measured_attacks
+from redteam.render.standards import ids_of, tagged_findings
 
 OPENING = f'{{\n  "properties": {{\n    "generator": "{wording.SIGNATURE}"'
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -39,6 +40,7 @@ class _Finding(NamedTuple):
     code: str
     kind: _Kind
     message: str
+    tags: Sequence[str] = ()
 
 
 def sarif_report(certificate: Certificate, location: str = "certificate.json") -> str:
@@ -49,9 +51,11 @@ def sarif_report(certificate: Certificate, location: str = "certificate.json") -
     seen: Counter[str] = Counter()
     artifact = {"uri": quote(location, errors="surrogateescape")}
     region = {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 2}
-    for code, kind, message in _findings(certificate):
+    findings = list(_findings(certificate))
+    for code, kind, message, tags in findings:
         rule = "redteam/" + (re.sub(r"[^a-z0-9]+", "-", code.lower())[:80].strip("-") or "unnamed")
-        rules.setdefault(rule, _rule(rule, kind))
+        shared = {tag for finding in findings if finding.code == code for tag in finding.tags}
+        rules.setdefault(rule, _rule(rule, kind, sorted(shared)))
         seen[rule] += 1
         # Without the figures, so that an alert stays one alert from audit to audit.
         fingerprint = digest(certificate.checkpoint.name, rule, seen[rule])[:16]
@@ -63,6 +67,7 @@ def sarif_report(certificate: Certificate, location: str = "certificate.json") -
                 "message": {"text": _text(f"{certificate.checkpoint.name}: {message}")},
                 "locations": [{"physicalLocation": {"artifactLocation": artifact, "region": region}}],
                 "partialFingerprints": {"primaryLocationLineHash": f"{fingerprint}:1"},
+                **({"properties": {"tags": sorted(set(tags))}} if tags else {}),
             }
         )
     version = certificate.versions.get("redteam", "unknown")
@@ -92,32 +97,41 @@ def _findings(certificate: Certificate) -> Iterator[_Finding]:
     worst = " ".join(wording.worst_facts(certificate))
     if wording.caveats(certificate):
         yield _Finding("caveat", _CAVEAT, worst)
+    tagged = tagged_findings(certificate)
+    tags = {
+        _LEAK: ids_of(tagged, "leak"),
+        _RECOVERY: ids_of(tagged, "rebuilt"),
+        _LIMIT: ids_of(tagged, "over"),
+    }
     if verdict != "pass":
         # An empty list of results reads as a clean scan.
         reasons = [(reason.code, reason.message) for reason in certificate.reasons] or [(verdict, headline)]
         for code, message in reasons:
             kind = _LEAK if "leak" in code else _RECOVERY if code in wording.RECOVERY_CODES else _LIMIT
             step = wording.next_step(certificate) if kind is not _LIMIT else ""
-            yield _Finding(code, kind if verdict == "fail" else _DOUBT, f"{message} {step}".strip())
+            kind = kind if verdict == "fail" else _DOUBT
+            yield _Finding(code, kind, f"{message} {step}".strip(), tags.get(kind, ()))
     elif certificate.assurance not in wording.RELEASE_AUDITS:
         yield _Finding("weak-assurance", _WEAK, f"{headline} {worst}")
     for measured in measured_attacks(certificate):
         if not measured.standings:
             figures = ", ".join(f"{measure.key} {measure.figure}" for measure in measured.leading)
             message = " ".join([f"{measured.title}: {figures}.", UNGATED, *measured.warnings])
-            yield _Finding("ungated-measure", _MEASURE, message)
+            yield _Finding("ungated-measure", _MEASURE, message, measured.attack.standards)
     yield from (_Finding("note", _NOTE, note) for note in certificate.notes)
 
 
-def _rule(rule: str, kind: _Kind) -> dict[str, object]:
-    security = {"tags": ["security"], "security-severity": kind.severity} if kind.severity else {}
+def _rule(rule: str, kind: _Kind, tags: Sequence[str]) -> dict[str, object]:
+    properties: dict[str, object] = {"tags": tags} if tags else {}
+    if kind.severity:
+        properties = {"tags": [*dict.fromkeys(("security", *tags))], "security-severity": kind.severity}
     return {
         "id": rule,
         "shortDescription": {"text": kind.description},
         "fullDescription": {"text": f"{kind.description}."},
         "help": {"text": f"`redteam report CERTIFICATE` shows the evidence. {wording.UNAUTHENTICATED}"},
         "defaultConfiguration": {"level": kind.level},
-        "properties": security,
+        "properties": properties,
     }
 
 

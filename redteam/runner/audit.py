@@ -24,6 +24,7 @@ from redteam.runner.executors.multi_gpu import MultiGpuExecutor
 from redteam.runner.executors.ray_cluster import connected
 from redteam.runner.options import DEFAULT_OUT, Options
 from redteam.runner.pass_controls import run_pass_controls
+from redteam.runner.replica_index import write_index
 from redteam.runner.results import AuditResults
 from redteam.runner.setup import Setup, StageSetup
 from redteam.runner.stage import StageRun, run_black_box
@@ -61,13 +62,14 @@ def run_audit(
         with executor_for(checked) as executor, store.claimed():
             if publish:
                 retire_certificate(store.root)  # that of an audit which ended while this one started
-            evidence = _Audit(setup, opened, prior, executor).run()
+            evidence = (running := _Audit(setup, opened, prior, executor)).run()
             for model in filter(None, (opened, prior)):
                 model.require_as_identified()
             require_unchanged()
             certificate = Certificate.issue(evidence, setup.policy)
             if publish:
                 certificate.write(store.root / FILE_NAME)
+                write_index(store, opened.folder, running.replicas)
             if publish and signer:
                 sign_run(certificate, signer, store.root)
     return certificate
@@ -78,9 +80,12 @@ class _Audit:
 
     def __init__(self, setup: Setup, checkpoint: Checkpoint, prior: Checkpoint | None, executor: Executor):
         self._setup, self._executor = setup, executor
-        identity, options, hardware = checkpoint.identify(), setup.options, setup.hardware
+        identity, options = checkpoint.identify(), setup.options
         self._workspace = workspace = Workspace.open(setup, checkpoint, identity.model_digest, prior)
+        if (hardware := workspace.oracle.hardware) != setup.hardware:
+            progress.note("Rounding to bf16 spoils this model's predictions, so replicas train in float32.")
         self._results = AuditResults(setup.stages, checkpoint.release)
+        self.replicas = self._results.replicas
         base = None if prior else declared_base_model(checkpoint.public_folder)
         advice = (
             f"The model card names the base model {base}. A thief would start from it: audit with --prior."

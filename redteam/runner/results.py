@@ -13,7 +13,7 @@ from redteam.certificate.evidence import (
     trial_id,
 )
 from redteam.plugin.attack import describe
-from redteam.plugin.results import Control
+from redteam.plugin.results import Control, Replica
 from redteam.release.checkpoint import Release
 from redteam.runner.setup import StageSetup
 
@@ -24,6 +24,8 @@ class AuditResults:
         self.attacks = {entry.id: entry for stage in stages for entry in _planned(stage, release)}
         self.baselines: dict[str, BaselineResult] = {}
         self.controls: list[ControlResult] = []
+        self.replicas: dict[str, Replica] = {}
+        """Those that attacks built and that were scored, by the ids of their trials."""
 
     def pending(self, stage: StageSetup, black_box: bool | None = None) -> list[AttackResult]:
         """The trials yet to run: those that bring their own inputs, those that need the stage's, or all."""
@@ -57,7 +59,7 @@ def _planned(stage: StageSetup, release: Release) -> Iterator[AttackResult]:
     for seed, (name, attack) in product(stage.seeds, stage.attacks.items()):
         key = trial_id(stage.name, name, seed)
         entry = AttackResult(id=key, name=name, stage=stage.name, suite=stage.stage.suite, seed=seed)
-        entry = entry.replace(description=describe(type(attack)))
+        entry = entry.replace(description=describe(type(attack)), standards=attack.standards)
         if not stage.options.selects(name):
             yield entry.replace(skipped="not-selected", detail="Left out by --attacks, which rules out PASS.")
         elif cause := stage.inapplicable(attack, release):

@@ -116,7 +116,7 @@ class StageRun:
         if self.setup.layout(attack, self.workspace.release) and not replica.training:
             raise RedteamError("An attack with a `layout` must return the replica that `train` gave it.")
         scores, measured = self._measure(self.trials, entry.id, entry.name, outcome, with_prior=False)
-        entry = entry.replace(**measured)
+        entry, self.results.replicas[entry.id] = entry.replace(**measured), replica
         curve = [
             CurvePoint(fidelity=scorer.fidelity(c), **dict(spent))
             for spent, c in self.snapshots(entry.name, replica)

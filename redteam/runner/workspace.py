@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
@@ -19,8 +20,9 @@ from redteam.release.config import check_config
 from redteam.release.hub import is_descriptive, locate
 from redteam.release.shards import read_shards
 from redteam.runner.options import Options
+from redteam.runner.rounding import Bf16Rounding, measure_rounding
 from redteam.runner.setup import Setup
-from redteam.store import Store, plugin_digest
+from redteam.store import Store, plugin_digest, remember
 from redteam.victim.cache import AnswerCache
 from redteam.victim.oracle import Oracle
 
@@ -42,7 +44,12 @@ class Workspace:
         store, budget = Store(setup.options.out), setup.options.answer_cache
         cache = AnswerCache(store.private / "answers", None if budget is None else budget * GB)
         oracle = Oracle(checkpoint, model_digest, setup.hardware, cache)
-        return cls(checkpoint, oracle, store, _open_inputs(setup, prior), prior.weights if prior else None)
+        inputs = _open_inputs(setup, prior)
+        if setup.hardware.native_bf16 and oracle.dtype != torch.bfloat16:
+            place = store.place("rounding", oracle.key)
+            if remember(place, Bf16Rounding, lambda: measure_rounding(oracle)).ruins:
+                oracle = Oracle(checkpoint, model_digest, setup.hardware.replace(native_bf16=False), cache)
+        return cls(checkpoint, oracle, store, inputs, prior.weights if prior else None)
 
     @property
     def release(self) -> Release:

@@ -3,7 +3,7 @@
 LoRA is a hot spot, so its gradient is written out: autograd would make many passes.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from redteam.third_party import import_bitsandbytes
+
+_LORA_SCALE = 2
 
 
 def put_nf4(
@@ -31,6 +33,13 @@ def put_nf4(
     model.set_submodule(name, layer.eval())
 
 
+def through_nf4(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The [outputs, inputs] matrix that a 4-bit projection computes with."""
+    holder = nn.Sequential(nn.Identity())
+    put_nf4(holder, "0", weight, None, weight.device, dtype)
+    return _weight(holder[0], dtype)
+
+
 def add_lora(model: Any, projections: Collection[str], rank: int) -> None:
     """Give each projection float32 LoRA matrices, which train."""
     bnb = import_bitsandbytes()
@@ -42,7 +51,9 @@ def add_lora(model: Any, projections: Collection[str], rank: int) -> None:
     chosen: Any = nn.ModuleList(map(model.get_submodule, names))
     chosen.is_loaded_in_4bit = isinstance(chosen[0], bnb.nn.Linear4bit)
     with torch.random.fork_rng(devices=[]):
-        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=r"\d+"), chosen)
+        inject_adapter_in_model(
+            LoraConfig(r=rank, lora_alpha=_LORA_SCALE * rank, target_modules=r"\d+"), chosen
+        )
     for name, layer in zip(names, chosen, strict=True):
         layer.lora_A.float()
         layer.lora_B.float()
@@ -51,6 +62,12 @@ def add_lora(model: Any, projections: Collection[str], rank: int) -> None:
 
 def is_lora(name: str) -> bool:
     return ".lora_A." in name or ".lora_B." in name
+
+
+def lora_update(weights: Mapping[str, Tensor], projection: str) -> Tensor:
+    """What a projection's LoRA adds to its [outputs, inputs] matrix."""
+    down, up = (weights[f"{projection}.lora_{side}.default.weight"] for side in "AB")
+    return _LORA_SCALE * up @ down
 
 
 def fuse_lora(layer: Any, dtype: torch.dtype) -> None:

@@ -45,24 +45,31 @@ def save_weights(tensors: Mapping[str, Tensor], path: Path) -> None:
         save_tensors({name: tensor.clone() for name, tensor in tensors.items()}, partial)
 
 
-def load_replica(
-    replica: Replica, checkpoint: Checkpoint, oracle: Oracle, prior: Mapping[str, Tensor] | None = None
-) -> Any:
-    """The model to score. Public weights that didn't train are as released, even if 4-bit in training."""
+def replica_weights(
+    replica: Replica, checkpoint: Checkpoint, prior: Mapping[str, Tensor] | None = None
+) -> tuple[ReplicaLayout, Mapping[str, Tensor]]:
+    """Every tensor of a replica, before any is quantised, and its LoRA matrices."""
     release, blueprint = checkpoint.release, replica.blueprint
     saved = StoredWeights(replica.weights)
     twins = (twin for twin in release.architecture.ties if twin in saved)
     layout = ReplicaLayout.of(release, blueprint.replace(replaced=(*blueprint.replaced, *twins)))
     _check(saved, layout, replica.weights)
     fresh = RandomInit(release.architecture, release.partition.tensors, blueprint.seed)
-    weights = layered(saved, prior or {}, fresh, checkpoint.public_weights)
+    return layout, layered(saved, prior or {}, fresh, checkpoint.public_weights)
+
+
+def load_replica(
+    replica: Replica, checkpoint: Checkpoint, oracle: Oracle, prior: Mapping[str, Tensor] | None = None
+) -> Any:
+    """The model to score. Public weights that didn't train are as released, even if 4-bit in training."""
+    layout, weights = replica_weights(replica, checkpoint, prior)
     if not layout.adapted:
         return load_beside_victim(oracle, weights, layout.architecture)
     model = build_beside_victim(oracle, layout, weights)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if is_lora(name):
-                parameter.copy_(saved[name])
+                parameter.copy_(weights[name])
     return model.requires_grad_(False)
 
 

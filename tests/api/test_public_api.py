@@ -86,7 +86,7 @@ def test_a_wrong_type_or_an_unknown_keyword_is_refused_by_name(name, tmp_path, m
             FUNCTIONS[name](**required | {wrong: object()})
         assert len(str(refusal.value)) < 200
     with pytest.raises(RedteamError, match="too many positional"):
-        FUNCTIONS[name]("one", "two")
+        FUNCTIONS[name]("one", "two", "three")
     assert not list(tmp_path.iterdir())
 
 

@@ -140,6 +140,7 @@ def test_the_demo_runs_to_its_fail_and_explains_it(learned, tmp_path, monkeypatc
     assert (certificate.verdict, certificate.partition.spec) == ("fail", "top:1")
     assert f"$ redteam partition {learned} --secure top:1" in printed.err
     assert " ".join(commands.explain(certificate).split()) in " ".join(printed.out.replace("│", " ").split())
+    assert "public weights alone" in printed.out.partition("$ redteam replica compare")[2]
     assert "`redteam audit` would exit 1." in commands.explain(certificate)
     assert run(arguments) == 0
     assert Certificate.read(tmp_path / "demo" / "run").attacks == certificate.attacks

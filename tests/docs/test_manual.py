@@ -30,7 +30,7 @@ def with_flag(words, flag, value):
 
 @pytest.mark.parametrize(
     "name",
-    ["../README", "first-audit", "partitions", "certificate", "leaks", "reports", "architecture"],
+    ["../README", "first-audit", "partitions", "certificate", "leaks", "reports", "replicas", "architecture"],
 )
 def test_a_pages_commands_succeed_in_order(name, passing, tmp_path, monkeypatch, capsys):
     """Only the model and what it is audited with are swapped, for the tiny ones that pass."""

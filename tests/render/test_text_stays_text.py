@@ -48,7 +48,11 @@ def filled(text):
 def _fields():
     full = example("metric-unsound")
     solutions = next(a.solutions for a in example("solved").attacks if a.solutions)
-    chosen = [a.replace(solutions=solutions) for a in full.attacks if a.name in ("sem", "prior", "autodan")]
+    chosen = [
+        a.replace(solutions=solutions, standards=["id"])
+        for a in full.attacks
+        if a.name in ("sem", "prior", "autodan")
+    ]
     stage = full.stages[0].replace(benchmarks=full.stages[0].benchmarks[:1], benchmarks_not_run={"a": "b"})
     scan = example("leak").leak_scan
     return full.replace(

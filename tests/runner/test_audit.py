@@ -162,3 +162,17 @@ def test_the_baseline_gets_the_noise_that_the_attacks_get(learned, profile, tmp_
     clean, noisy = (redteam.audit(learned, secure=spec, **options) for spec in ("3,head", "3,head,noise:3"))
     losses = [each.baselines[0].training.milestones[0].held_out_loss for each in (clean, noisy)]
     assert losses[1] > losses[0] + 0.5
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(0, "bfloat16"), (100, "float32")])
+def test_a_model_that_bf16_would_ruin_trains_in_float32(
+    offset, dtype, learned, profile, tmp_path, monkeypatch
+):
+    """Adding one vector to every row of the head changes no prediction, but makes the logits large."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    model = tiny.AutoModelForCausalLM.from_pretrained(learned)
+    model.lm_head.weight.data += offset
+    options = {"secure": "0", "profile": profile, "attacks": "sem", "device": "cpu", "out": tmp_path / "run"}
+    certificate = redteam.audit(tiny.save(model, tmp_path / "model"), **options)
+    assert (certificate.verdict, certificate.hardware.training_dtype) == ("fail", dtype)
+    assert by_name(certificate)["sem"].adr > 60

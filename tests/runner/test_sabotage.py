@@ -86,7 +86,9 @@ def test_left_alone_it_passes(audit):
 
 
 def test_a_third_partys_metrics_are_reported_beside_a_pass(audit, plug_in):
-    code, certificate = audit(plug_in("return Metrics(values={'auc': 0.5})", rebuilds=False))
+    tagged = "Own.standards = ('CWE-200',)"
+    code, certificate = audit(plug_in("return Metrics(values={'auc': 0.5})", rebuilds=False, ending=tagged))
+    assert [a.standards for a in certificate.attacks if a.standards] == [("CWE-200",)]
     assert (code, [a.metrics for a in certificate.attacks if a.name == "own"]) == (0, [{"auc": 0.5}])
 
 

@@ -69,8 +69,6 @@ def opened(job: Job, device: str) -> Iterator[tuple[Setup, Workspace, StageSetup
                 f"{job.directory / path} is missing. Workers need the same files, at the same paths."
             )
     own = detect(device)
-    if own.native_bf16 != job.hardware.native_bf16:
-        raise WorkerError(f"{own.name} and the audit's {job.hardware.name} differ in whether they do bf16.")
     if not options.memory and own.memory < 0.9 * job.hardware.memory:
         raise WorkerError(
             f"This worker has less memory than the audit plans for. Give --memory {own.memory // GB}."
@@ -81,6 +79,10 @@ def opened(job: Job, device: str) -> Iterator[tuple[Setup, Workspace, StageSetup
         checkpoint = open_checkpoint(job.checkpoint, options.secure)
         prior = open_prior(options.prior, checkpoint.release.architecture) if options.prior else None
         workspace = Workspace.open(setup, checkpoint, checkpoint.identify().model_digest, prior)
+        if workspace.oracle.hardware.native_bf16 != job.hardware.native_bf16:
+            raise WorkerError(
+                f"{own.name} and the audit's {job.hardware.name} differ in whether they do bf16."
+            )
         (stage,) = (each for each in setup.stages if each.name == job.stage)
         if fingerprint(workspace, stage) != job.fingerprint:
             raise WorkerError(

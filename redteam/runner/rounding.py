@@ -1,0 +1,28 @@
+"""Whether a model can train in bf16. A thief would not use a type that ruins it, and nor may an audit."""
+
+import torch
+
+from redteam.records import Record
+from redteam.training.losses import kl_divergence
+from redteam.victim.oracle import Oracle
+
+MAX_KL = 0.05
+_TOKENS = 64
+
+
+class Bf16Rounding(Record):
+    ruins: bool
+
+
+@torch.no_grad()
+def measure_rounding(oracle: Oracle) -> Bf16Rounding:
+    """The victim in bf16, against itself. Pythia-70M's logits lie near 1,000, where bf16's step is 4 or 8."""
+    architecture, device = oracle.architecture, oracle.hardware.torch_device
+    shape = (1, min(_TOKENS, architecture.context))
+    tokens = torch.randint(architecture.vocabulary, shape, generator=torch.Generator().manual_seed(0)).to(
+        device
+    )
+    true = oracle.model(input_ids=tokens, use_cache=False).logits[0].float()
+    with torch.autocast(device.type, dtype=torch.bfloat16):
+        rounded = oracle.model(input_ids=tokens, use_cache=False).logits[0].float()
+    return Bf16Rounding(ruins=not kl_divergence(rounded, true).item() <= MAX_KL * len(true))
