@@ -62,7 +62,7 @@ def taken_apart(
     if "neighbour" not in starts:
         depth, read_table = "all", False
     is_public = not release.partition.secured.embeddings
-    shows_all = _showings(victim, trial, depth) >= _TABLE_SHOWINGS
+    shows_all = read_table and _showings(victim, trial, depth) >= _TABLE_SHOWINGS
     # A table that was read wins every short run. But it blurs tokens, and so loses a long enough one.
     read = read_tables(victim, trial) if read_table and not (is_public and shows_all) else None
     if read:
@@ -79,11 +79,10 @@ def taken_apart(
 def _showings(victim: VictimAdapter, trial: Trial, depth: Depth) -> float:
     """How often the lowest span's student would see the average token, on an even share of the budget."""
     architecture, spans = victim.architecture, victim.partition.spans
-    flops, layers = trial.budget.flops / len(spans), min(spans[0].last + 1, architecture.layer_count)
-    if depth != "all":
-        layers = min(layers, affordable_depth(architecture, flops) if depth == "auto" else depth)
-    trained = architecture.multiplied(architecture.between(0, max(layers - 1, 0)))
-    return float(flops / (6 * trained) / architecture.vocabulary)
+    even = trial.with_flops(trial.budget.flops / len(spans))
+    (student,) = sized(victim, even, spans[:1], depth).students
+    trained = architecture.multiplied(architecture.between(0, max(student.last, 0)))
+    return float(even.budget.flops / (6 * trained) / architecture.vocabulary)
 
 
 def _with_own_tables(

@@ -99,6 +99,8 @@ def _inputs(certificate: Certificate) -> dict[str, object]:
         "taylor": partition.taylor and partition.taylor.model_dump(mode="json"),
         "profile": profile | {"edition": certificate.edition, "digest": certificate.profile_digest},
         "stage": stages,
+        "queries of": {s.name: s.queries.digest for s in certificate.stages if s.queries},
+        "items of": {s.name: {b.name: b.digest for b in s.benchmarks} for s in certificate.stages},
         "policy": certificate.policy.model_dump(mode="json"),
         "input": certificate.inputs,
         "previous release": certificate.leak_scan.previous_release,
@@ -113,7 +115,12 @@ def _outcomes(certificate: Certificate) -> dict[str, object]:
     return {
         "assurance": certificate.assurance,
         "reasons": sorted({reason.code for reason in certificate.reasons}),
-        "leaks": len(certificate.leak_scan.leaks),
+        "leaks": sorted(
+            {f"{leak.secured or leak.tensor} in {leak.file}" for leak in certificate.leak_scan.leaks}
+        ),
+        "files not cleared": list(certificate.leak_scan.unscanned),
+        "method of": {baseline.id: baseline.method for baseline in certificate.baselines},
+        "ADR of": {b.id: f"{b.adr:.1f}" for b in certificate.baselines if b.adr is not None},
         "failed controls": [f"{c.subject} {c.name}" for c in certificate.controls if not c.held],
         "counted in": {s.name: [b.name for b in s.benchmarks if b.counted] for s in certificate.stages},
         "trial": {name: attack.status.replace("_", " ") for name, attack in _named(certificate)},

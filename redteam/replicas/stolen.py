@@ -73,9 +73,9 @@ def open_stolen(run: Path, trial: str | None, checkpoint: str | Path | None) -> 
     pin(file := run / indexed.file)
     if not file.is_file() or checksum(file) != indexed.checksum:
         raise RedteamError(f"The replica {file} is missing or damaged. Run the audit again.")
-    if checkpoint is None and not index.checkpoint.is_dir():
-        raise RedteamError(f"The audited model is no longer at {index.checkpoint}. Give it as --checkpoint.")
-    audited = _audited(checkpoint or index.checkpoint, certificate)
+    if checkpoint is None and not index.folder.is_dir():
+        raise RedteamError(f"The audited model is no longer at {index.folder}. Give it as --checkpoint.")
+    audited = _audited(checkpoint or index.folder, certificate)
     dtype = torch.float32 if certificate.hardware.inference_dtype == "float32" else audited.dtype
     weights = PlainWeights(Replica(weights=file, blueprint=indexed.blueprint), audited, dtype)
     return Stolen(next(attack for attack in certificate.attacks if attack.id == chosen), audited, weights)

@@ -69,9 +69,10 @@ def run_audit(
             certificate = Certificate.issue(evidence, setup.policy)
             if publish:
                 certificate.write(store.root / FILE_NAME)
-                write_index(store, opened.folder, running.replicas)
             if publish and signer:
                 sign_run(certificate, signer, store.root)
+            if publish:
+                write_index(store, opened.folder, certificate, running.replicas)
     return certificate
 
 
@@ -81,7 +82,9 @@ class _Audit:
     def __init__(self, setup: Setup, checkpoint: Checkpoint, prior: Checkpoint | None, executor: Executor):
         self._setup, self._executor = setup, executor
         identity, options = checkpoint.identify(), setup.options
-        self._workspace = workspace = Workspace.open(setup, checkpoint, identity.model_digest, prior)
+        scan = scan_for_leaks(checkpoint, options.previous_release)
+        trains = options.exhaustive or not scan.leaks
+        self._workspace = workspace = Workspace.open(setup, checkpoint, identity.model_digest, prior, trains)
         if (hardware := workspace.oracle.hardware) != setup.hardware:
             progress.note("Rounding to bf16 spoils this model's predictions, so replicas train in float32.")
         self._results = AuditResults(setup.stages, checkpoint.release)
@@ -93,7 +96,7 @@ class _Audit:
         self._subject = Evidence(
             checkpoint=identity,
             partition=checkpoint.release.partition,
-            leak_scan=scan_for_leaks(checkpoint, options.previous_release),
+            leak_scan=scan,
             scanned_contents=True,
             profile=setup.profile.without_folders(),
             edition=latest_edition(),
@@ -131,7 +134,12 @@ class _Audit:
             return
         loader = StageDataLoader(workspace)
         available = [stage for stage in setup.stages if self._load(loader, stage)]
-        planned = estimate(setup, workspace.release, workspace.checkpoint.dtype, available)
+        planned = estimate(
+            replace(setup, hardware=workspace.oracle.hardware),
+            workspace.release,
+            workspace.checkpoint.dtype,
+            available,
+        )
         for line in (*self._subject.notes, *planned.warnings, planned.time_summary):
             progress.note(line)
         runs = []

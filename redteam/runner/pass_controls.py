@@ -102,12 +102,12 @@ def _same_shape(stage: StageRun) -> ScoredControl:
 
 
 def break_thinned_partition(stage: StageRun, entry: AttackResult) -> Theft:
-    """With its usual starts. This is no weak partition, so only a large budget is worth trying in part."""
+    """With its usual starts. As for a weak partition, the whole budget is spent only if a part won't do."""
     trials = replace(stage.trials, checkpoint=stage.workspace.checkpoint.thinned())
-    if (share := weak_share(stage.setup.stage)) < WEAK_BUDGET_SHARE:
-        with suppress(TooSmallBudgetError):
-            if (theft := _steal(stage, replace(trials, budget_share=share), entry)).settles:
-                return theft
+    with suppress(TooSmallBudgetError):
+        theft = _steal(stage, replace(trials, budget_share=weak_share(stage.setup.stage)), entry)
+        if theft.settles:
+            return theft
     return _steal(stage, trials, entry)
 
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from redteam.inference.loading import load_model
+from redteam.inference.memory import inference_bytes
 from redteam.records import Record
 from redteam.training.losses import kl_divergence
 from redteam.victim.oracle import Oracle
@@ -23,6 +25,8 @@ def measure_rounding(oracle: Oracle) -> Bf16Rounding:
         device
     )
     true = oracle.model(input_ids=tokens, use_cache=False).logits[0].float()
+    oracle.make_room(inference_bytes(architecture, torch.bfloat16, 0))
+    model = load_model(architecture, oracle.checkpoint.weights, device, torch.bfloat16, resident_layers=0)
     with torch.autocast(device.type, dtype=torch.bfloat16):
-        rounded = oracle.model(input_ids=tokens, use_cache=False).logits[0].float()
+        rounded = model(input_ids=tokens, use_cache=False).logits[0].float()
     return Bf16Rounding(ruins=not kl_divergence(rounded, true).item() <= MAX_KL * len(true))

@@ -10,8 +10,10 @@ from redteam.training.recipe import Recipe
 STEP = 3.0
 """The ratio of neighbouring learning rates."""
 MAX_RATES = 8
-LOSS_FLOOR = 1e-3
-"""A held-out loss this low has nowhere to fall: in bf16, rounding alone leaves nearly as much."""
+LOSS_FLOOR = 1e-5
+"""A held-out loss this low has nowhere to fall."""
+ROUNDING_FLOOR = 1e-3
+"""Nor has one that starts this low: in bf16, the true weights may have nearly as much."""
 FLOOR_KL = 0.05
 
 
@@ -69,10 +71,14 @@ def rate_control(probes: Sequence[Probe]) -> Control:
     )
 
 
+def _is_at_floor(losses: Sequence[float]) -> bool:
+    return min(losses) <= LOSS_FLOOR or losses[0] <= ROUNDING_FLOOR
+
+
 def training_controls(run: RunState, probes: Sequence[Probe], alone: bool = True) -> tuple[Control, ...]:
     """A loss at its floor is an excuse only for a run that is `alone`, which `floor_controls` can check."""
     first, lowest = run.evaluations[0].loss, min(evaluation.loss for evaluation in run.evaluations)
-    at_floor = alone and lowest <= LOSS_FLOOR
+    at_floor = alone and _is_at_floor([evaluation.loss for evaluation in run.evaluations])
     dead = sorted(run.used - run.reached)
     if run.diverged:
         gradients = f"the loss or a gradient was NaN or infinite after {run.steps} steps"
@@ -108,7 +114,7 @@ def training_controls(run: RunState, probes: Sequence[Probe], alone: bool = True
 
 def floor_controls(training: Training | None, kl: float) -> tuple[Control, ...]:
     """A loss at its floor excuses the other controls, and a broken loss is zero too. So check it apart."""
-    if not training or min(mark.held_out_loss for mark in training.milestones) > LOSS_FLOOR:
+    if not training or not _is_at_floor([mark.held_out_loss for mark in training.milestones]):
         return ()
     detail = f"its loss is at the floor, and its KL to the victim is {kl:.3g}"
     return (Control(name="loss-floor", held=kl <= FLOOR_KL, detail=detail),)

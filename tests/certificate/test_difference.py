@@ -30,6 +30,8 @@ def test_a_certificate_does_not_differ_from_itself(name):
 
 def test_each_kind_of_input_is_named():
     (stage,) = FAILED.profile.stages
+    (ran,) = FAILED.stages
+    first, *rest = ran.benchmarks
     changed = reissued(
         FAILED,
         {"max_delta_adr": 10, "max_metrics": {"mia.auc": 0.6}},
@@ -37,12 +39,19 @@ def test_each_kind_of_input_is_named():
         partition=kept("fail-k-proj").partition,
         profile=FAILED.profile.replace(stages=[stage.replace(limit=7)]),
         inputs={"prior": "1" * 64},
+        stages=[
+            ran.replace(
+                queries=ran.queries.replace(digest="new"), benchmarks=[first.replace(digest="new"), *rest]
+            )
+        ],
     )
     assert {c.what: (c.first, c.second) for c in redteam.diff(FAILED, changed).inputs} == {
         "weights": (FAILED.checkpoint.model_digest, "0" * 64),
         "secured layers": ("0", None),
         "secured parts": (None, "0.self_attn.k_proj"),
         "stage quick limit": (None, "7"),
+        "queries of quick": (ran.queries.digest, "new"),
+        f"items of quick {first.name}": (first.digest, "new"),
         "policy max_delta_adr": ("5", "10"),
         "policy max_metrics mia.auc": (None, "0.6"),
         "input prior": (None, "1" * 64),

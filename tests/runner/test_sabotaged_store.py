@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import redteam
+from redteam.hardware import detect
 from redteam.progress import Observer
 from redteam.store import Store, is_stored, plugin_digest, store_text
 from redteam.training.step import Stepper
@@ -25,6 +26,7 @@ KINDS = [
     "private/queries/*/*/tokens.i32",
     "private/queries/*/index.i64",
     "private/queries/*/tokens.i32",
+    *["private/rounding/*.json"] * detect("cpu").native_bf16,
     "private/scores/*.json",
     "private/trials/*.json",
     "private/trials/*/long.json",
