@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.lab import Lab, lab
 from redteam.plugin.attack import load_attack
 
-RESULTS, PAGE = Path("reports/arena.json"), Path("docs/measurements.md")
+RESULTS, PAGE = Path("reports/arena/results.json"), Path("docs/measurements.md")
 ATTACKS = ("skip", "sem")
 """`sem` starts from whatever `linear-solve` can solve."""
 STAGE = {
@@ -62,6 +62,7 @@ def table(results: dict[str, dict[str, Row]]) -> str:
 def record(model: str, shape: str, row: Row) -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     results.setdefault(model, {})[shape] = row
+    RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     PAGE.write_text(re.sub(r"(?m)^\| model \| partition \|.*\n(?:\|.*\n)*", table(results), PAGE.read_text()))
 
