@@ -164,7 +164,7 @@ def test_the_baseline_gets_the_noise_that_the_attacks_get(learned, profile, tmp_
     assert losses[1] > losses[0] + 0.5
 
 
-@pytest.mark.parametrize(("offset", "dtype"), [(0, "bfloat16"), (100, "float32")])
+@pytest.mark.parametrize(("offset", "dtype"), [(0, "bfloat16"), (1000, "float32")])
 def test_a_model_that_bf16_would_ruin_trains_in_float32(
     offset, dtype, learned, profile, tmp_path, monkeypatch
 ):
