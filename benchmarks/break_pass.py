@@ -1,4 +1,4 @@
-"""Try to break the README's PASS: `sem` with other settings, another seed, and four times the budget.
+"""Try to break the README's PASS: `sem` with other settings, another seed, more text and a larger budget.
 
 Run: python -m benchmarks.break_pass
 """
@@ -7,20 +7,23 @@ from benchmarks.lab import lab
 
 MODEL, SPEC = "EleutherAI/pythia-70m", "embeddings,bottom:4,head"
 QUERIES, TOKENS = 20000, 16384
-TRIES: dict[int, list[dict[str, object]]] = {
-    1: [{"seed": 1}, {"depth": 1}, {"depth": "all"}, {"swapped": 0.15}],
-    4: [{}],
+TRIES: dict[tuple[int, int], list[dict[str, object]]] = {
+    (1, 256): [{"seed": 1}, {"depth": 1}, {"depth": "all"}, {"swapped": 0.15}],
+    (4, 256): [{}],
+    (1, 2048): [{"depth": 1, "swapped": 0.15}],
+    (4, 2048): [{"depth": 1, "swapped": 0.15}],
 }
-"""Settings, by the multiple of `quick`'s budget."""
+"""Settings, by the multiple of `quick`'s budget and the number of rows that the victim writes."""
 
 
 def main() -> None:
-    for factor, tries in TRIES.items():
-        with lab(MODEL, budget={"queries": QUERIES, "training_tokens": factor * TOKENS}) as bench:
+    for (factor, rows), tries in TRIES.items():
+        budget = {"queries": QUERIES, "training_tokens": factor * TOKENS}
+        with lab(MODEL, budget=budget, self_written=rows) as bench:
             for settings in tries:
                 attempt = bench.attack("sem", SPEC, **settings)
-                kl = bench.scorer.fidelity(attempt.candidate).kl
-                print(f"{factor} x {settings}: ADR {bench.adr(attempt):.1f}, KL {kl:.2f}", flush=True)
+                adr, kl = bench.adr(attempt), bench.scorer.fidelity(attempt.candidate).kl
+                print(f"{factor} x, {rows} rows, {settings}: ADR {adr:.1f}, KL {kl:.2f}", flush=True)
 
 
 if __name__ == "__main__":
